@@ -1,0 +1,152 @@
+#!/usr/bin/env python3
+"""Set up a virtual environment, if need be, and run a development task in it.
+
+demo [--html PATH] [--lab]  run the tour
+test [PYTEST ARGS]          the tests
+lint                        ruff, mypy and import-linter
+docs                        write the rule pages, and run and save the example notebooks
+colab [PYTEST ARGS]         the kernel tests on Colab's IPython and widgets
+integration [PYTEST ARGS]   other projects' training code (a separate environment of several GB)
+windows [PYTEST ARGS]       the unit and kernel tests on Windows' Python (off Windows, under Wine)
+bench [NAME ...]            the benchmarks
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+
+
+def run(*command: object, cwd: Path | None = ROOT, path: Path | None = None) -> None:
+    env = dict(os.environ)
+    # Container images often set this, and each of the tests' many kernels would then compile nbmem anew.
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
+    if path is not None:
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(path), env.get("PYTHONPATH")]))
+    if status := subprocess.call([str(part) for part in command], cwd=cwd, env=env):
+        sys.exit(status)
+
+
+def requirements(name: str) -> list[str]:
+    lines = (ROOT / "requirements" / f"{name}.txt").read_text(encoding="utf-8").splitlines()
+    pins = [line for line in lines if line and not line.startswith("#")]
+    if sys.version_info < (3, 11) and name != "colab":
+        return [pin if pin.startswith("torch") else pin.partition("==")[0] for pin in pins]
+    return pins
+
+
+def once(folder: Path, inputs: list[str], install: Callable[[], None]) -> None:
+    """Run `install` unless it has already succeeded with these inputs."""
+    stamp, digest = folder / ".installed", hashlib.sha256("\n".join(inputs).encode()).hexdigest()
+    if not stamp.exists() or stamp.read_text() != digest:
+        print(f"Setting up {folder.relative_to(ROOT)}; this is needed once.", flush=True)
+        install()
+        stamp.write_text(digest)
+
+
+def environment(folder: Path = VENV, name: str = "dev") -> Path:
+    """The environment's interpreter."""
+    python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+    def install() -> None:
+        if not python.exists():
+            run(sys.executable, "-m", "venv", "--clear", folder)
+        run(python, "-m", "pip", "install", "--quiet", *requirements(name), "--editable", ROOT)
+
+    once(
+        folder,
+        [str(ROOT), (ROOT / "pyproject.toml").read_text(encoding="utf-8"), *requirements(name)],
+        install,
+    )
+    return python
+
+
+def overlay(name: str) -> Path:
+    """A folder of packages to put before the environment's own, which spares a second torch."""
+    python, folder = environment(), VENV / "overlays" / name
+
+    def install() -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        run(python, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, *requirements(name))
+
+    once(folder, requirements(name), install)
+    return folder
+
+
+def pytest(python: Path, arguments: list[str], default: list[str], path: Path | None = None) -> None:
+    workers = min(4, max(2, os.cpu_count() or 1))
+    named = any(argument.startswith("tests") for argument in arguments)
+    run(
+        python,
+        "-m",
+        "pytest",
+        "-q",
+        "-n",
+        workers,
+        "--dist=worksteal",
+        *([] if named else default),
+        *arguments,
+        path=path,
+    )
+
+
+def demo(arguments: list[str]) -> None:
+    run(environment(), "-m", "nbmem", "demo", *arguments, cwd=None)
+
+
+def test(arguments: list[str]) -> None:
+    pytest(environment(), arguments, [])
+
+
+def lint(arguments: list[str]) -> None:
+    tools = environment().parent
+    run(tools / "ruff", "check", ".")
+    run(tools / "ruff", "format", "--check", ".")
+    run(tools / "mypy")
+    run(tools / "lint-imports")
+
+
+def docs(arguments: list[str]) -> None:
+    run(environment(), "scripts/rule_pages.py")
+    run(environment(), "scripts/save_notebooks.py")
+
+
+def colab(arguments: list[str]) -> None:
+    pytest(environment(), arguments, ["tests/kernel"], overlay("colab"))
+
+
+def integration(arguments: list[str]) -> None:
+    python = environment(ROOT / ".venv-integration", "integration")
+    run(python, "-m", "pytest", "-q", "-m", "integration", "tests/integration", *arguments)
+
+
+def windows(arguments: list[str]) -> None:
+    if os.name == "nt":
+        pytest(environment(), arguments, ["tests/unit", "tests/kernel"])
+    else:
+        run(sys.executable, "scripts/wine.py", *arguments)
+
+
+def bench(arguments: list[str]) -> None:
+    run(environment(), "-m", "benchmarks", *arguments, path=overlay("benchmarks"))
+
+
+TASKS = {task.__name__: task for task in (demo, test, lint, docs, colab, integration, windows, bench)}
+
+if __name__ == "__main__":
+    if sys.version_info < (3, 10):  # noqa: UP036  (this runs before anything checks the version)
+        sys.exit("nbmem needs Python 3.10 or later.")
+    if len(sys.argv) < 2 or sys.argv[1] not in TASKS:
+        sys.exit(f"usage: python scripts/dev.py TASK\n\n{__doc__}")
+    try:
+        TASKS[sys.argv[1]](sys.argv[2:])
+    except KeyboardInterrupt:
+        sys.exit(130)
