@@ -1,0 +1,1 @@
+"""Frozen numbers and strings: all that passes between collectors, rules and renderers."""

@@ -1,0 +1,43 @@
+"""Tensor memory, as a report gives it. Sizes are bytes; None is unknown."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class DeviceUse:
+    """Tensor bytes on one device, each storage once."""
+
+    before: int
+    after: int
+    peak: int
+    peak_exact: bool = False  # otherwise a lower bound
+    peak_line: int | None = None
+    peak_parts: dict[str, int] = field(default_factory=dict)  # they add up to the peak
+    peak_time: float | None = None  # seconds since the epoch
+
+
+@dataclass(frozen=True)
+class TensorRow:
+    """Alike storages under one holder that appeared, or with negative count and bytes, went."""
+
+    holder: str
+    device: str
+    dtype: str
+    shape: tuple[int, ...] | None  # None when the shapes differ
+    count: int
+    bytes: int
+    line: int | None = None
+    saved: bool = False  # held by the holder's autograd graph
+    group: str | None = None  # the variable that the holder starts from, under which tables fold rows
+
+
+@dataclass(frozen=True)
+class Growth:
+    """The process's growth, in signed parts that add up to it."""
+
+    tensors: int
+    variables: dict[str, int]  # arrays and data frames, by name
+    free_heap: int | None  # freed, but not returned to the system
+    unexplained: int
