@@ -1,0 +1,1 @@
+"""Accelerator memory, read without starting any accelerator."""

@@ -1,0 +1,1 @@
+"""This process, this machine and their limits."""

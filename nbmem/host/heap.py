@@ -1,0 +1,67 @@
+"""Memory that glibc's allocator has been given back and has not returned to the system."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import re
+import sys
+
+from nbmem.host import procfs
+from nbmem.units import MIB
+
+_THREAD_HEAP = 64 * MIB  # the size and alignment of each heap that serves other threads
+_ANONYMOUS = re.compile(r"^(\w+)-(\w+) rw-p 0+ 00:00 0 *$", re.MULTILINE)
+_COUNTS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _COUNTS.split())
+
+
+@functools.cache
+def _glibc() -> ctypes.CDLL | None:
+    if sys.platform != "linux":
+        return None
+    library = ctypes.CDLL(None)
+    return library if hasattr(library, "malloc_trim") else None
+
+
+def trim() -> None:
+    """Return the free heap to the system."""
+    if library := _glibc():
+        library.malloc_trim(ctypes.c_size_t(0))
+
+
+def free_heap() -> int | None:
+    """Bytes that are resident, free, and returnable by `trim`. It needs glibc 2.33."""
+    library = _glibc()
+    if library is None or not hasattr(library, "mallinfo2"):
+        return None
+    library.mallinfo2.restype = _Mallinfo
+    info = library.mallinfo2()
+    # glibc still counts as free what it has already returned, so leave out pages that are not resident.
+    absent = sum(_absent(library, *span) for span in _heaps(library, info.arena))
+    return max(0, int(info.fordblks) - absent)
+
+
+def _heaps(library: ctypes.CDLL, total: int) -> list[tuple[int, int]]:
+    library.sbrk.restype = ctypes.c_size_t
+    end = library.sbrk(ctypes.c_ssize_t(0))
+    fields = procfs.stat("self")
+    start = int(fields.get(47, 0)) or end  # start_brk
+    spans = [(start - start % mmap.PAGESIZE, end)]
+    if total - (end - start) > 16 * MIB:  # only then are the other heaps worth a search of the memory map
+        pairs = _ANONYMOUS.findall(procfs.text("/proc/self/maps"))
+        mapped = [(int(low, 16), int(high, 16)) for low, high in pairs]
+        spans += [(low, high) for low, high in mapped if low % _THREAD_HEAP == 0]
+    return spans
+
+
+def _absent(library: ctypes.CDLL, start: int, end: int) -> int:
+    pages = ctypes.create_string_buffer((end - start) // mmap.PAGESIZE)
+    length = len(pages) * mmap.PAGESIZE
+    if library.mincore(ctypes.c_void_p(start), ctypes.c_size_t(length), pages) != 0:
+        return 0
+    return pages.raw.count(0) * mmap.PAGESIZE

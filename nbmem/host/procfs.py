@@ -1,0 +1,48 @@
+"""Linux's small text files under /proc and /sys. A file that cannot be read is empty."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+
+def text(path: str) -> str:
+    if sys.platform != "linux" and path.startswith("/proc/"):
+        return ""  # under Wine it exists, and is about other pids
+    # Without `open`, which costs three times as much for a file read a hundred times a second.
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return ""
+    chunks = []
+    try:
+        while chunk := os.read(descriptor, 16384):
+            chunks.append(chunk)
+    except OSError:
+        return ""
+    finally:
+        os.close(descriptor)
+    return os.fsdecode(b"".join(chunks))
+
+
+def number(path: str) -> int | None:
+    """The file's one integer; None for `max` or anything else."""
+    try:
+        return int(text(path))
+    except ValueError:
+        return None
+
+
+def table(path: str) -> dict[str, int]:
+    """The lines `name 12` and `Name: 12 kB`, the latter in bytes."""
+    found = {}
+    for line in text(path).splitlines():
+        words = line.split()
+        if len(words) > 1 and words[1].isdecimal():
+            found[words[0].rstrip(":")] = int(words[1]) * (1024 if words[-1] == "kB" else 1)
+    return found
+
+
+def stat(pid: int | str) -> dict[int, str]:
+    """The fields of /proc/PID/stat after the command's name, numbered as in proc(5)."""
+    return dict(enumerate(text(f"/proc/{pid}/stat").rpartition(")")[2].split(), start=3))
