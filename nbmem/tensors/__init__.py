@@ -1,0 +1,1 @@
+"""Which tensors are alive, who holds them, and when they peaked."""

@@ -1,0 +1,121 @@
+"""Follows autograd graphs to the tensors that they keep, and sees how many passes they join."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbmem import paths
+from nbmem.tensors.native import UNREADABLE, Native
+from nbmem.tensors.trail import Trail
+
+_SCALAR_BYTES = 16
+# Nodes that may be visited, for one holder and in all. Each storage found earns more, so the
+# limits cut short only graphs that have already released their tensors.
+_HOLDER_NODES, _ALL_NODES, _NODES_EARNED = 20_000, 60_000, 50
+_HEAD = 0
+
+
+@dataclass
+class GraphShape:
+    """The graphs under one pattern of holder. The counters are by parameter."""
+
+    trails: list[Trail] = field(default_factory=list)
+    device: str = "cpu"
+    result_bytes: int = 0
+    nodes: int = 0
+    allowance: int = _HOLDER_NODES
+    complete: bool = True
+    uses: collections.Counter[int] = field(default_factory=collections.Counter)
+    passes: collections.Counter[int] = field(default_factory=collections.Counter)
+    spent_passes: collections.Counter[int] = field(default_factory=collections.Counter)
+
+
+class Graphs:
+    """A graph is a head of sums and joins that save nothing, above branches.
+
+    A branch that shares nothing with earlier ones, apart from parameters, is a forward pass of its
+    own. That tells a running total of losses from one long pass, such as an unrolled RNN's.
+    """
+
+    def __init__(self, native: Native, keep: Callable[[object, Trail], bool]) -> None:
+        self.shapes: dict[str, GraphShape] = {}
+        self._native = native
+        self._keep = weakref.WeakMethod(keep)  # a cycle with the walk would keep the user's tensors alive
+        self.unreadable = False
+        self._branch_of: dict[int, int] = {}
+        self._nodes: list[object] = []  # a node's id is stable only while its wrapper lives
+        self._allowance = _ALL_NODES
+
+    def follow(self, root: Any, trail: Trail, device: str, size: int) -> None:
+        shape = self.shapes.get(trail.pattern)
+        if shape is None:
+            shape = self.shapes[trail.pattern] = GraphShape(device=device)
+        if "graph" not in trail.via:
+            shape.trails.append(trail)
+            shape.result_bytes += size
+        trail = trail.through("graph", close=True)
+        heads = [root]
+        while heads and self._may_go_on(shape):
+            node = heads.pop()
+            if id(node) not in self._branch_of:
+                saved = self._enter(node, _HEAD, shape, trail)
+                if saved is not None and all(map(self._is_scalar, saved)):
+                    heads += _inputs(node)
+                else:
+                    self._branch(node, shape, trail, spent=saved is None)
+
+    def _branch(self, top: Any, shape: GraphShape, trail: Trail, *, spent: bool) -> None:
+        number = self._branch_of[id(top)] = len(self._nodes)
+        pending, separate = _inputs(top), True
+        parameters = set()
+        while pending and self._may_go_on(shape):
+            node = pending.pop()
+            owner = self._branch_of.get(id(node))
+            if owner is None:
+                self._enter(node, number, shape, trail)
+                pending += _inputs(node)
+            if type(node) is self._native.leaf_node or (owner is not None and self._is_cast(node)):
+                parameters.add(id(node))
+                shape.uses[id(node)] += 1
+            elif owner not in (None, number):
+                separate = False
+        if separate:
+            shape.passes.update(parameters)
+            shape.spent_passes.update(parameters if spent else ())
+
+    def _enter(self, node: Any, branch: int, shape: GraphShape, trail: Trail) -> list[Any] | None:
+        self._branch_of[id(node)] = branch
+        self._nodes.append(node)
+        saved = self._native.saved_by(node)
+        held = list(saved or ())
+        self.unreadable |= any(item is UNREADABLE for item in held)
+        if type(node) is self._native.leaf_node:
+            held.append(node.variable)
+        elif isinstance(node, self._native.custom_node):
+            held += paths.attributes(node).values()
+        keep: Any = self._keep()
+        earned = _NODES_EARNED * sum(keep(item, trail) for item in held) - 1
+        shape.nodes += 1
+        shape.allowance += earned
+        self._allowance += earned
+        return saved
+
+    def _may_go_on(self, shape: GraphShape) -> bool:
+        shape.complete &= shape.allowance > 0 and self._allowance > 0
+        return shape.complete
+
+    def _is_scalar(self, saved: Any) -> bool:
+        return paths.is_a(saved, self._native.tensor) and self._native.extent(saved)[1] <= _SCALAR_BYTES
+
+    def _is_cast(self, node: Any) -> bool:
+        """Autocast converts a weight once, and every pass under it shares that node."""
+        inputs = _inputs(node)
+        return len(inputs) == 1 and type(inputs[0]) is self._native.leaf_node
+
+
+def _inputs(node: Any) -> list[Any]:
+    return [source for source, _ in node.next_functions if source is not None]

@@ -1,0 +1,252 @@
+"""One device's running total of tensor bytes, with its highest point and what was alive then."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import itertools
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from nbmem.tensors.blocks import Block, Role
+from nbmem.tensors.lines import Stamp
+from nbmem.tensors.profiler import Event, Totals
+
+_NEVER = 1 << 62
+_MOST_WATCHED = 20_000
+_LARGE = 64 * 1024
+_STRETCHES = 8
+Point = tuple[int, int]  # perf_counter_ns, bytes
+
+
+@dataclass(slots=True, eq=False)
+class Allocation:
+    size: int
+    line: int | None = None
+    role: Role | None = None
+    backward: bool = False  # made during a backward pass
+    born: int = -1  # in events; -1 for one from before the start
+    died: int = _NEVER
+
+
+class Ledger:
+    """Takes events with addresses, or when those come too fast, only their sizes.
+
+    Either way the total and its peak are exact. What the peak was made of is known from the highest
+    point among the events with addresses.
+    """
+
+    def __init__(self, blocks: Sequence[Block], level: int) -> None:
+        self.level = self.peak = self.known_peak = level
+        self.peak_time: int | None = None
+        self.peak_line: int | None = None
+        self.thinned = False  # whether some events came without addresses
+        self._live = {block.address: Allocation(block.bytes, role=block.role) for block in blocks}
+        self._at_peak = list(self._live.values())
+        self.unseen_parameters = 0  # bytes of those left at the end that no event made
+        self._count = 0
+        self._watchers: list[weakref.ref[object]] = []
+        self._deaths: collections.deque[tuple[int, int, Allocation]] = collections.deque()
+        # For allocations that were alive when addresses stopped, or were made since: their lines by size.
+        self._lines: dict[int, list[int | None]] = collections.defaultdict(list)
+        self._earlier: dict[int, Allocation] = {}
+
+    def watch(self, blocks: Sequence[Block]) -> None:
+        """The CPU's allocator does not report the end of a block that it made unobserved."""
+        deaths = self._deaths
+        for block in sorted(blocks, key=lambda block: -block.bytes)[:_MOST_WATCHED]:
+            if block.ref is not None and (storage := block.ref()) is not None:
+                entry = block.address, self._live[block.address]
+
+                def died(_: object, entry: tuple[int, Allocation] = entry) -> None:
+                    deaths.append((time.perf_counter_ns(), *entry))
+
+                self._watchers.append(weakref.ref(storage, died))
+
+    def close(self) -> None:
+        self._watchers.clear()
+
+    def take(self, events: list[Event], stamps: list[Stamp]) -> list[Point]:
+        """`stamps` starts with the line that was running before them. Returns points for the timeline."""
+        moves: list[tuple[int, int, Allocation] | Event] = [*self._take_deaths(), *events]
+        moves.sort(key=lambda move: move[0])
+        starts = [stamp[0] for stamp in stamps]
+        levels, gone, top = [], [], None
+        for move in moves:
+            self._count += 1
+            if not isinstance(move, Event):
+                gone.append(self._bury(move[1], move[2]))
+            elif move.size < 0:
+                gone.append(self._free(move))
+            else:
+                line = stamps[max(0, bisect.bisect(starts, move.time) - 1)][1]
+                self._allocate(move, line)
+                # After a stretch without addresses, a later step of the same height is better known.
+                if self.level > self.known_peak or (self.thinned and self.level == self.known_peak):
+                    self.known_peak, top = self.level, self._count
+                    self._raise_peak(self.level, move.time, line)
+            levels.append(self.level)
+        if top is not None:
+            alive = itertools.chain(self._live.values(), filter(None, gone))
+            self._at_peak = [allocation for allocation in alive if allocation.born <= top < allocation.died]
+        return [(moves[index][0], levels[index]) for index in _outline(levels)]
+
+    def _allocate(self, event: Event, line: int | None) -> None:
+        stale = self._live.get(event.address)
+        if stale is not None and not self.thinned:  # another thread freed it
+            self._end(stale)
+        self._live[event.address] = Allocation(event.size, line, None, event.backward, self._count)
+        self.level = self.level + event.size if event.total is None else event.total
+
+    def _free(self, event: Event) -> Allocation | None:
+        allocation = self._live.pop(event.address, None)
+        if allocation is not None:
+            self._end(allocation)
+            if allocation.role is None:
+                allocation.role = _ROLES[allocation.backward, event.backward]
+        elif self.thinned:
+            self.level += event.size
+            self._forget_line(-event.size)
+        if event.total is not None:
+            self.level = event.total
+        return allocation
+
+    def _bury(self, address: int, allocation: Allocation) -> Allocation | None:
+        if allocation.died != _NEVER:
+            return None
+        self._end(allocation)
+        if self._live.get(address) is allocation:
+            self._live[address] = Allocation(0, role="other")  # absorbs the allocator's report, if one comes
+        return allocation
+
+    def _end(self, allocation: Allocation) -> None:
+        if allocation.died == _NEVER:
+            allocation.died = self._count
+            self.level -= allocation.size
+
+    def take_totals(self, totals: Totals, stamps: list[Stamp]) -> list[Point]:
+        self.lose_addresses()
+        sizes, time_of = totals
+        if not sizes:
+            return []
+        starts = [stamp[0] for stamp in stamps]
+
+        def line_at(index: int) -> int | None:
+            return stamps[max(0, bisect.bisect(starts, time_of(index)) - 1)][1]
+
+        for index in self._large_survivors(sizes):
+            self._lines[sizes[index]].append(line_at(index))
+        levels = list(itertools.accumulate(self._with_deaths(totals), initial=self.level))[1:]
+        self.level, top = levels[-1], levels.index(max(levels))
+        self._raise_peak(levels[top], time_of(top), line_at(top))
+        return [(time_of(index), levels[index]) for index in _outline(levels)]
+
+    def _large_survivors(self, sizes: list[int]) -> list[int]:
+        """Their indices, if each free ends the latest allocation of its size."""
+        made: dict[int, list[int]] = collections.defaultdict(list)
+        for index, size in [pair for pair in enumerate(sizes) if not -_LARGE < pair[1] < _LARGE]:
+            if size > 0:
+                made[size].append(index)
+            elif made[-size]:
+                made[-size].pop()
+            else:
+                self._forget_line(-size)
+        return list(itertools.chain.from_iterable(made.values()))
+
+    def _with_deaths(self, totals: Totals) -> list[int]:
+        """The allocator reports an older block's end only if it saw its start, and then just after us."""
+        sizes, moves = totals.sizes, list(totals.sizes)
+        matched: set[int] = set()
+        for moment, address, allocation in self._take_deaths():
+            if allocation.died == _NEVER:
+                allocation.died = self._count
+                self._live.pop(address, None)
+                at = min(len(sizes) - 1, bisect.bisect(range(len(sizes)), moment, key=totals.time_of))
+                near = (i for i in (at, at + 1, at - 1) if 0 <= i < len(sizes) and i not in matched)
+                if (report := next((i for i in near if sizes[i] == -allocation.size), None)) is not None:
+                    matched.add(report)
+                else:
+                    moves[at] -= allocation.size
+        return moves
+
+    def lose_addresses(self) -> None:
+        """From here on, a block made since the start may end unseen."""
+        self.thinned = True
+        for address, allocation in list(self._live.items()):
+            if allocation.born >= 0 and allocation.role not in ("parameters", "optimizer"):
+                self._earlier[address] = self._live.pop(address)
+                self._lines[allocation.size].append(allocation.line)
+
+    def _take_deaths(self) -> list[tuple[int, int, Allocation]]:
+        return [self._deaths.popleft() for _ in range(len(self._deaths))]
+
+    def _forget_line(self, size: int) -> None:
+        if lines := self._lines.get(size):
+            lines.pop()
+
+    def _raise_peak(self, level: int, moment: int, line: int | None) -> None:
+        if level > self.peak:
+            self.peak, self.peak_time, self.peak_line = level, moment, line
+
+    def tag(self, address: int, role: Role) -> None:
+        if allocation := self._live.get(address):
+            allocation.role = role
+
+    def settle(self, blocks: Iterable[Block]) -> dict[int, int | None]:
+        """Take the survivors' roles from the census, and give their lines by address."""
+        lines, by_size = {}, {size: set(found) for size, found in self._lines.items()}
+        known = self._earlier | self._live
+        starts = sorted(known)
+        for block in blocks:
+            allocation = _under(block, known, starts)
+            if allocation is not None:
+                lines[block.address] = allocation.line
+                if allocation.role in (None, "other"):
+                    allocation.role = block.role
+                continue
+            if block.role == "parameters":
+                self.unseen_parameters += block.bytes
+            if len(candidates := by_size.get(block.bytes, ())) == 1:
+                lines[block.address] = next(iter(candidates))
+        return lines
+
+    def parts(self) -> collections.Counter[Role]:
+        """Of `known_peak`, as far as they are known."""
+        sums: collections.Counter[Role] = collections.Counter()
+        for allocation in self._at_peak:
+            sums[allocation.role or "other"] += allocation.size
+        return sums
+
+
+def _under(block: Block, known: dict[int, Allocation], starts: list[int]) -> Allocation | None:
+    """The allocation that a block is, or is a part of, as each weight is of its mapped file."""
+    if block.borrowed and (at := bisect.bisect(starts, block.address)):
+        around = known[starts[at - 1]]
+        return around if block.address + block.bytes <= starts[at - 1] + around.size else None
+    allocation = known.get(block.address)
+    if allocation is None or allocation.size < block.bytes:
+        return None
+    # An accelerator's allocator rounds sizes up.
+    return allocation if allocation.size == block.bytes or block.device != "cpu" else None
+
+
+# By whether a block was made, and whether it was freed, during a backward pass.
+_ROLES: dict[tuple[bool, bool], Role] = {
+    (False, True): "activations",
+    (True, False): "gradients",
+    (True, True): "temporaries",
+    (False, False): "temporaries",
+}
+
+
+def _outline(levels: list[int]) -> Sequence[int]:
+    """The indices that keep the curve's shape: the lowest and highest of each stretch, and the end."""
+    if len(levels) <= 4 * _STRETCHES:
+        return range(len(levels))
+    width, keep = -(-len(levels) // _STRETCHES), {len(levels) - 1}
+    for start in range(0, len(levels), width):
+        stretch = levels[start : start + width]
+        keep |= {start + stretch.index(min(stretch)), start + stretch.index(max(stretch))}
+    return sorted(keep)

@@ -1,0 +1,106 @@
+"""Which line of the tracked code was running at each moment."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from nbmem.scope import Scope
+
+Stamp = tuple[int, int | None]  # perf_counter_ns, line
+_STAMPS = 5_000  # between two drains; code that runs more lines than that is sampled instead
+_TRACED_CALLS = 100_000
+
+
+class LineLog:
+    """Takes a stamp for each line while `on`, which ends when they come too fast to be cheap."""
+
+    __slots__ = ("_left", "_stamps", "entered", "marked", "on", "stopped")
+
+    def __init__(self) -> None:
+        self.marked = False  # whether the running cell was compiled with markers
+        self.entered: Callable[[], None] | None = None
+        self.on = False
+        self.stopped = 0  # when stamps last ended
+        self._stamps: list[Stamp] = []
+        self._left = 0
+
+    def mark(self, line: int | None) -> None:
+        self._stamps.append((time.perf_counter_ns(), line))
+        self._left -= 1
+        if self._left <= 0:
+            self.on, self.stopped = False, time.perf_counter_ns()
+
+    def enter(self, line: int) -> None:
+        """Mark a statement that is in no loop."""
+        __tracebackhide__ = True
+        if self.entered is not None:
+            self.entered()
+            self.mark(line)
+
+    def guess(self, since: int, line: int | None) -> None:
+        self._stamps.append((since, line))
+
+    def take(self, *, go_on: bool) -> list[Stamp]:
+        stamps, self._stamps = self._stamps, []
+        self.on, self._left = go_on, _STAMPS
+        return sorted(stamps, key=lambda stamp: stamp[0])
+
+
+LOG = LineLog()
+
+
+class Tracer:
+    """Marks the lines of code that has no markers. Tracing slows every call, so it soon retires."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.active = False
+        self._scope, self._calls = scope, _TRACED_CALLS
+
+    def start(self) -> None:
+        # Python 3.10 copies each traced frame's locals, which would keep tensors alive for longer.
+        if sys.gettrace() is not None or sys.version_info < (3, 11):
+            return
+        self.active = True
+        for frame in self._own_frames():
+            if sys.version_info < (3, 13):
+                # Later versions make that copy only for a frame whose locals were read; this resets it.
+                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+            frame.f_trace = self._line
+        sys.settrace(self._call)
+
+    def stop(self) -> None:
+        if self.active:
+            self.active = LOG.on = False
+            LOG.stopped = time.perf_counter_ns()
+            if sys.gettrace() == self._call:
+                sys.settrace(None)
+            for frame in self._own_frames():
+                if frame.f_trace == self._line:
+                    frame.f_trace = None
+
+    def _own_frames(self) -> list[FrameType]:
+        frames = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            if self._scope.owns(frame.f_code.co_filename):
+                frames.append(frame)
+            frame = frame.f_back
+        return frames
+
+    def _call(self, frame: FrameType, event: str, argument: object) -> Any:
+        self._calls -= 1
+        if self._calls <= 0:
+            self.stop()
+        return self._line if self.active and self._scope.owns(frame.f_code.co_filename) else None
+
+    def _line(self, frame: FrameType, event: str, argument: object) -> Any:
+        if self.active:
+            LOG.mark(self._scope.line(frame.f_back) if event == "return" else frame.f_lineno)
+            if not LOG.on:
+                self.stop()
+        return self._line if self.active else None

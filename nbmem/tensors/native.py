@@ -1,0 +1,147 @@
+"""Reading tensors and autograd nodes without running a subclass's, a mode's or a hook's code."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+UNREADABLE = object()  # stands for a saved tensor that cannot be seen without running code
+_SPARSE_PIECES = {
+    "torch.sparse_coo": ("_indices", "_values"),
+    "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
+    "torch.sparse_bsr": ("crow_indices", "col_indices", "values"),
+    "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
+    "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
+}
+
+
+class Native:
+    """torch's own descriptors, which are safe on any tensor inside `undisturbed()`."""
+
+    def __init__(self, torch: Any) -> None:
+        self.torch = torch
+        self.tensor, self.module, self.optimizer = torch.Tensor, torch.nn.Module, torch.optim.Optimizer
+        self._base = base = torch._C.TensorBase
+        self.storage = base.untyped_storage
+        self.shape, self.dtype, self.nbytes = base.shape.__get__, base.dtype.__get__, base.nbytes.__get__
+        self.requires_grad, self.retains_grad = base.requires_grad.__get__, base.retains_grad.__get__
+        self.grad = base.grad.__get__
+        self.hooks = base._backward_hooks.__get__
+        self.attributes = vars(torch.Tensor)["__dict__"].__get__
+        self.leaf_node = torch._C._functions.AccumulateGrad
+        self.custom_node = torch._C._FunctionBase
+        self._shows_packed = hasattr(torch._C._autograd.SavedTensor, "data")
+        self._slots: dict[str, tuple[str, ...]] = {}
+
+    def extent(self, tensor: Any) -> tuple[tuple[int, ...], int]:
+        """The shape, and the bytes that it shows."""
+        try:
+            return tuple(self.shape(tensor)), self.nbytes(tensor)
+        except RuntimeError:  # a nested tensor has no one shape
+            count = self._base.numel(tensor)
+            return (count,), count * self._base.element_size(tensor)
+
+    def are_bare(self, values: list[Any]) -> bool:
+        """Whether all are ordinary tensors that lead nowhere: no graph, gradient or attribute."""
+        return (
+            set(map(id, map(type, values))) == {id(self.tensor)}
+            and not any(map(self.requires_grad, values))
+            and not any(map(self.attributes, values))
+            and set(map(id, map(self.grad, values))) == {id(None)}
+        )
+
+    def grad_fn(self, tensor: Any) -> Any:
+        try:
+            return self._base.grad_fn.__get__(tensor)
+        except RuntimeError:  # a view whose base was changed in place
+            return None
+
+    def sparse_pieces(self, tensor: Any) -> list[tuple[str, Any]]:
+        names = _SPARSE_PIECES.get(str(self._base.layout.__get__(tensor)), ())
+        with contextlib.suppress(RuntimeError), self.torch._C._DisableTorchDispatch(), self.torch.no_grad():
+            return [(f".{name}()", getattr(self._base, name)(tensor)) for name in names]
+        return []
+
+    def opaque_memory(self, tensor: Any) -> tuple[int, int] | None:
+        """The address and size of an MKL-DNN tensor, which has no storage."""
+        if self._base.is_mkldnn.__get__(tensor):
+            with contextlib.suppress(RuntimeError, AttributeError):
+                return self.torch.ops.mkldnn.data_ptr(tensor), self.torch.ops.mkldnn._nbytes(tensor)
+        return None
+
+    def saved_by(self, node: Any) -> list[Any] | None:
+        """What a node keeps for its backward pass, as packed; None once that pass has released it."""
+        custom = isinstance(node, self.custom_node)
+        read = self._packed if self._shows_packed else _unpacked
+        found = []
+        for slot in ("_raw_saved_tensors",) if custom else self._saved_slots(type(node)):
+            try:
+                found += read(node, slot, self.custom_node if custom else type(node))
+            except RuntimeError:
+                return None
+        kept = [item for item in found if item is not None]
+        return None if found and not kept else kept
+
+    def _packed(self, node: Any, slot: str, kind: type) -> list[Any]:
+        held, found = getattr(kind, slot).__get__(node), []
+        for saved in held if type(held) is tuple else (held,):
+            found.append(packed := saved and saved.data)
+            if packed is not None and not issubclass(type(packed), self.tensor):
+                found.append(getattr(saved, "unpack_hook", None))  # a checkpoint's holds its inputs
+        return found
+
+    def _saved_slots(self, kind: type) -> tuple[str, ...]:
+        name = kind.__name__
+        if name not in self._slots:
+            self._slots[name] = tuple(slot for slot in vars(kind) if slot.startswith("_raw_saved_"))
+        return self._slots[name]
+
+
+class _HookRefusedError(Exception):
+    pass
+
+
+def _refuse_calls(frame: object, event: str, argument: object) -> None:
+    if event == "call":
+        raise _HookRefusedError
+
+
+def _unpacked(node: Any, slot: str, kind: type) -> list[Any]:
+    """Older torch only unpacks, and an unpack hook would recompute a checkpoint, so none may start."""
+    if sys.getprofile() is not None:
+        return [UNREADABLE]
+    name = "saved_tensors" if kind.__name__ == "_FunctionBase" else slot.removeprefix("_raw")
+    try:
+        sys.setprofile(_refuse_calls)
+        held = getattr(kind, name).__get__(node)
+    except _HookRefusedError:
+        held = UNREADABLE
+    finally:
+        sys.setprofile(None)
+    return list(held) if type(held) is tuple else [held]
+
+
+_native = functools.cache(Native)
+
+
+def native() -> Native | None:
+    """None until the user has imported torch."""
+    torch = sys.modules.get("torch")
+    return _native(torch) if hasattr(torch, "optim") and hasattr(torch, "nn") else None
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """No `__torch_function__` runs, and our allocations set off no collection of the user's garbage."""
+    reader, collecting = native(), gc.isenabled()
+    try:
+        gc.disable()
+        with reader.torch._C.DisableTorchFunction() if reader else contextlib.nullcontext():
+            yield
+    finally:
+        if collecting:
+            gc.enable()

@@ -1,0 +1,44 @@
+"""All the roots that reach a storage, where a census gives only the one that names it."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+
+from nbmem.records.memory import Origin
+from nbmem.scope import Scope
+from nbmem.tensors.blocks import Blocks
+from nbmem.tensors.kinds import Kinds
+from nbmem.tensors.native import native, undisturbed
+from nbmem.tensors.walk import Walk
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What one root keeps alive, with each block named from that root."""
+
+    name: str
+    origin: Origin
+    blocks: Blocks
+    complete: bool
+
+
+def reaches(scope: Scope, seconds: float) -> list[Reach]:
+    """One for each variable or hidden holder that reaches any memory, or that time left unsearched."""
+    deadline = time.thread_time() + seconds
+    roots: list[tuple[str, object, Origin]] = [(n, v, "variable") for n, v in scope.variables().items()]
+    roots += [(held.name, held.value, held.kind) for held in scope.hidden()]
+    found = []
+    with undisturbed():
+        kinds = Kinds(native())
+        for name, value, origin in roots:
+            if kinds.of(value).form == "skip":
+                continue
+            walk, left = Walk(kinds), deadline - time.thread_time()
+            walk.add(name, value, origin)
+            if left > 0:
+                walk.run().finish(left / 8)
+            blocks, complete = walk.tally.tensors | walk.tally.arrays, left > 0 and walk.complete
+            if blocks or not complete:
+                found.append(Reach(name, origin, blocks, complete))
+    return found

@@ -1,0 +1,64 @@
+"""The way from a root to an object, and how it reads as Python."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from nbmem.records.memory import Origin, Via
+
+# Text such as `.weight`, an index, or the trail of a tensor that is used as a key.
+Step: TypeAlias = "str | int | Trail"
+ANY = "[*]"
+_MOST_STEPS = 24
+
+
+@dataclass(slots=True, eq=False)
+class Trail:
+    steps: tuple[Step, ...]
+    pattern: str  # the text with `[*]` for each index, which alike holders share
+    origin: Origin
+    via: frozenset[Via] = frozenset()
+    closed: bool = False  # further steps would tell the user nothing
+
+    @classmethod
+    def start(cls, name: str, origin: Origin) -> Trail:
+        return cls((name,), name, origin)
+
+    @property
+    def root(self) -> str:
+        return str(self.steps[0])
+
+    def to(self, step: Step, pattern: str = ANY) -> Trail:
+        if self.closed:
+            return self
+        if len(self.steps) >= _MOST_STEPS:
+            return Trail((*self.steps, ".<deep>"), self.pattern + ".<deep>", self.origin, self.via, True)
+        return Trail((*self.steps, step), self.pattern + pattern, self.origin, self.via)
+
+    def indexed(self, indices: range) -> list[Trail]:
+        """`to` for each index."""
+        model = self.to(0)
+        if model.closed:
+            return [model] * len(indices)
+        steps, pattern, origin, via = self.steps, model.pattern, self.origin, self.via
+        return [Trail((*steps, index), pattern, origin, via) for index in indices]
+
+    def through(self, via: Via, *, close: bool = False) -> Trail:
+        if via in self.via and self.closed >= close:
+            return self
+        return Trail(self.steps, self.pattern, self.origin, self.via | {via}, self.closed or close)
+
+    def __str__(self) -> str:
+        return "".join(map(_text, self.steps))
+
+
+def _text(step: Step) -> str:
+    return step if isinstance(step, str) else f"[{step}]"
+
+
+def holder_of(trails: Sequence[Trail]) -> str:
+    """One name for trails of one pattern, with `[*]` only where they differ."""
+    columns = zip(*(trail.steps for trail in trails), strict=False)
+    return "".join(_text(steps[0]) if steps.count(steps[0]) == len(steps) else ANY for steps in columns)

@@ -1,0 +1,191 @@
+"""`%memwho`: live memory by holder, and everything that keeps a variable's memory alive."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import difflib
+
+from nbmem import paths
+from nbmem.records.memory import Origin, Via
+from nbmem.records.sheet import Row, Sheet, Table
+from nbmem.records.tensors import TensorRow
+from nbmem.scope import Scope
+from nbmem.tensors import census
+from nbmem.tensors.blocks import Block, Blocks, total
+from nbmem.tensors.evidence import holdings
+from nbmem.tensors.native import undisturbed
+from nbmem.tensors.reach import Reach, reaches
+from nbmem.tensors.rows import by_root, largest_roots, row_of, rows_of
+from nbmem.tensors.walk import Walk
+from nbmem.units import MIB, counted, size
+
+_SECONDS = 3.0
+_MOST_ROWS, _MOST_CHILDREN, _MOST_NAMES = 30, 20, 4
+_CUT_SHORT = "The search was cut short, so there may be other holders."
+ORIGINS: dict[Origin, str] = {
+    "output": "the output cache",
+    "traceback": "the last traceback",
+    "library": "a library's global",
+    "cycle": "an uncollected cycle",
+    "unknown": "native code, a thread or a very large container",
+}
+_VIAS: dict[Via, str] = {
+    "graph": "an autograd graph",
+    "hook": "a hook",
+    "replay": "an iterator's saved items",
+    "closure": "a closure or generator",
+    "optimizer": "an optimizer",
+}
+
+
+def largest(scope: Scope, count: int, seconds: float) -> tuple[TensorRow, ...]:
+    """The largest live holders, one row for each variable and device."""
+    now = census.take(scope, census.Effort(seconds / 2, seconds / 2))
+    return largest_roots(now.blocks(), count)
+
+
+def who(scope: Scope, name: str | None) -> Sheet:
+    return _one(scope, name.strip()) if name and name.strip() else _everything(scope)
+
+
+def _everything(scope: Scope) -> Sheet:
+    now, roots = census.take(scope, census.THOROUGH), reaches(scope, _SECONDS)
+    blocks = now.blocks()
+    holders: dict[int, list[str]] = collections.defaultdict(list)
+    for reach in roots:
+        for key in reach.blocks.keys() & blocks.keys():
+            holders[id(blocks[key])].append(reach.name)
+    groups = [g for g in by_root(blocks.values()) if total(g) >= MIB or not all(b.array for b in g)]
+    if not groups:
+        return Sheet("No tensors are alive.")
+    columns = ("holder", "count", "shape", "dtype", "device", "size", "del frees", "also held by")
+    rows = tuple(_root_row(group, holders) for group in groups[:_MOST_ROWS])
+    table = Table(columns, rows, numeric=("count", "size", "del frees"), code=("holder",))
+    notes = list(now.remarks)
+    if rest := groups[_MOST_ROWS:]:
+        notes.append(f"{counted(len(rest), 'smaller holder')} not shown: {size(sum(map(total, rest)))}.")
+    if loose := total(b for b in blocks.values() if b.trail.origin in ("output", "traceback", "cycle")):
+        notes.append(f"No variable holds {size(loose)} of this, and `%memfree` releases it.")
+    if not all(reach.complete for reach in roots):
+        notes.append(_CUT_SHORT)
+    return Sheet(_headline(now), (table, *notes))
+
+
+def _headline(now: census.Census) -> str:
+    devices = [f"{size(used)} on {device}" for device, used in now.by_device().items() if used]
+    arrays = total(now.arrays.values())
+    more = f"; arrays and frames: {size(arrays)}" if arrays >= MIB else ""
+    return f"Live tensors: {', '.join(devices) or 'none'}{more}"
+
+
+def _root_row(blocks: list[Block], holders: dict[int, list[str]]) -> Row:
+    root, origin = blocks[0].trail.root, blocks[0].trail.origin
+    others: collections.Counter[str] = collections.Counter()
+    for block in blocks:
+        others.update({name: block.bytes for name in holders[id(block)] if name != root})
+    alone = total(block for block in blocks if set(holders[id(block)]) <= {root})
+    also = _names([name for name, _ in others.most_common()])
+    last = (size(alone), also) if origin == "variable" else ("", also or f"({ORIGINS[origin]})")
+    parts = rows_of(blocks)
+    if len(parts) == 1:
+        return Row((*_cells(parts[0]), *last))
+    children = [Row((*_cells(part), "", "")) for part in parts[:_MOST_CHILDREN]]
+    if rest := parts[_MOST_CHILDREN:]:
+        count, used = sum(part.count for part in rest), sum(part.bytes for part in rest)
+        children.append(Row(("...", f"{count:,}", "", "", "", size(used), "", "")))
+    return Row((*_cells(row_of(blocks, root)), *last), tuple(children))
+
+
+def _cells(row: TensorRow) -> tuple[str, ...]:
+    holder = row.holder + (" (saved)" if row.saved else "")
+    shape = "" if row.shape is None else str(list(row.shape))
+    return holder, f"{row.count:,}", shape, row.dtype, row.device, size(row.bytes)
+
+
+def _names(names: list[str], mark: str = "") -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(f"{mark}{name}{mark}" for name in names[:_MOST_NAMES]) + more
+
+
+def _one(scope: Scope, name: str) -> Sheet:
+    blocks = _blocks_of(scope, name)
+    if not blocks:
+        return Sheet(f"{name} holds no tensors or arrays.")
+    roots = reaches(scope, _SECONDS)
+    others = [r for r in roots if r.name != name and r.blocks.keys() & blocks.keys()]
+    shared = blocks.keys() & set().union(*(reach.blocks for reach in others))
+    whole = total(blocks.values())
+    kept = total(blocks[key] for key in shared)
+    places = ", ".join(sorted({block.device for block in blocks.values()}))
+    parts = tuple(Row(_cells(row)) for row in rows_of(blocks.values())[:_MOST_CHILDREN])
+    columns = ("holder", "count", "shape", "dtype", "device", "size")
+    body: list[str | Table] = [Table(columns, parts, numeric=("count", "size"), code=("holder",))]
+    if others:
+        body += [_holders_table(others, blocks), *_advice(name, others, whole - kept)]
+    else:
+        body.append(f"Nothing else holds it: `del {name}` frees {size(whole)}.")
+    if not all(reach.complete for reach in roots):
+        body.append(_CUT_SHORT)
+    return Sheet(f"{name} holds {size(whole)} on {places}", tuple(body))
+
+
+def _holders_table(others: list[Reach], blocks: Blocks) -> Table:
+    rows = []
+    for reach in others:
+        held = [block for key, block in reach.blocks.items() if key in blocks]
+        ways = [
+            Row((way.holder, _how(way.origin, way.via), size(way.bytes)))
+            for way in holdings(held, census.Census())[:_MOST_CHILDREN]
+        ]
+        summary = Row((reach.name, ways[0].cells[1], size(total(held))), tuple(ways))
+        rows.append((total(held), ways[0] if len(ways) == 1 else summary))
+    rows.sort(key=lambda row: -row[0])
+    shown = tuple(row for _, row in rows[:_MOST_ROWS])
+    return Table(("also held by", "through", "size"), shown, numeric=("size",), code=("also held by",))
+
+
+def _how(origin: Origin, via: frozenset[Via]) -> str:
+    return ORIGINS.get(origin) or next((text for way, text in _VIAS.items() if way in via), "a variable")
+
+
+def _advice(name: str, others: list[Reach], alone: int) -> list[str]:
+    variables = [reach.name for reach in others if reach.origin == "variable"]
+    first = f"`del {name}` frees {size(alone) if alone else 'nothing'}."
+    if not name.isidentifier():
+        return [f"Its memory stays while {_names([reach.name for reach in others], '`')} can reach it."]
+    then = "\n    %memfree" if len(variables) < len(others) else ""
+    return [f"{first} To free all of it:\n    del {', '.join([name, *variables])}{then}"]
+
+
+def _blocks_of(scope: Scope, name: str) -> Blocks:
+    with undisturbed():
+        walk = Walk()
+        walk.add(name, _resolve(scope, name))
+        walk.run().finish(_SECONDS)
+    return walk.tally.tensors | walk.tally.arrays
+
+
+def _resolve(scope: Scope, name: str) -> object:
+    """The object that `name` stands for, found without running any of the user's code."""
+    known = {held.name: held.value for held in scope.hidden()} | scope.variables()
+    if name in known:
+        return known[name]
+    try:
+        node = ast.parse(name, mode="eval").body
+    except (SyntaxError, ValueError):
+        node = None
+    if isinstance(node, ast.Name):
+        near = difflib.get_close_matches(name, known, 1)
+        raise LookupError(f"There is no variable {name}." + (f" Did you mean {near[0]}?" if near else ""))
+    if not isinstance(node, ast.Attribute | ast.Subscript):
+        raise LookupError(f"{name!r} is not a name; write it like model, model.fc or history['val'].")
+    owner = ast.unparse(node.value)
+    step = f".{node.attr}" if isinstance(node, ast.Attribute) else f"[{ast.unparse(node.slice)}]"
+    parts = list(paths.children(_resolve(scope, owner)))
+    if step[:2] == "[-" and step[2:-1].isdecimal():
+        step = f"[{sum(found[0] == '[' for found, _ in parts) + int(step[1:-1])}]"
+    for found, value in parts:
+        if found == step:
+            return value
+    raise LookupError(f"{owner} does not store a {step}. nbmem runs no properties or methods to find one.")
