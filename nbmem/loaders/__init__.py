@@ -1,0 +1,1 @@
+"""Checking, measuring and tuning DataLoaders."""

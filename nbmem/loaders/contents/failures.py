@@ -1,0 +1,142 @@
+"""Which sample an exception came from, read from its traceback. No sample is ever loaded again."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import linecache
+import os
+import re
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+from nbmem.loaders.contents.flaws import collation_flaw
+from nbmem.loaders.contents.frames import is_library, stack_of
+from nbmem.loaders.contents.kinds import is_instance
+from nbmem.loaders.contents.samples import Key, path_text, plain_key, route, sample_at
+from nbmem.paths import attributes, is_a
+from nbmem.records.watch import Failure, Sample, Stage
+
+KEYS_SHOWN = 8
+_INDICES = "possibly_batched_index"  # the argument of torch's `fetch`
+
+
+def bare_failure(stage: Stage, error: BaseException) -> Failure:
+    try:
+        message = str(error)[:600]
+    except Exception:  # noqa: BLE001 - a user's __str__
+        message = ""
+    errno = error.errno if isinstance(error, OSError) and type(error.errno) is int else None
+    stack = stack_of(traceback.walk_tb(error.__traceback__))
+    return Failure(stage, type(error).__name__, message, errno, stack=stack, time=time.time())
+
+
+class Fetch:
+    """A failed call of torch's fetcher."""
+
+    def __init__(self, frames: list[tuple[FrameType, int]]) -> None:
+        (frame, line), self._inner = frames[0], [frame for frame, _ in frames[1:]]
+        held = frame.f_locals
+        fetcher = held["self"]
+        self._dataset, self._batched = fetcher.dataset, fetcher.auto_collation
+        self._iterable = hasattr(fetcher, "dataset_iter")
+        indices = held[_INDICES] if self._batched else [held[_INDICES]]
+        self._keys = [] if self._iterable else [plain_key(key) for key in _listed(indices)]
+        self._collating = "collate_fn" in linecache.getline(frame.f_code.co_filename, line)
+        data = held.get("data", [])
+        self.samples: list[object] = (list(data) if type(data) is list else []) if self._batched else [data]
+
+    @classmethod
+    def of(cls, error: BaseException) -> Fetch | None:
+        frames = list(traceback.walk_tb(error.__traceback__))
+        for at, (frame, _) in enumerate(frames):
+            if frame.f_code.co_name == "fetch" and _INDICES in frame.f_code.co_varnames:
+                return cls(frames[at:])
+        return None
+
+    def failure(self, error: BaseException, place: int | None = None, given: int | None = None) -> Failure:
+        """`place` is the sample's in its batch, and `given` counts a stream's samples before this batch."""
+        found = bare_failure("collate" if self._collating else "sample", error)
+        found = dataclasses.replace(
+            found, keys=tuple(map(str, self._keys[:KEYS_SHOWN])), stack=_after_fetch(found)
+        )
+        if not self._collating:
+            if self._iterable:
+                place = len(self.samples) if self._batched else 0
+            elif place is None:
+                place = self._place()
+            return dataclasses.replace(found, sample=self._sample(place, given, self._file(error)))
+        default = any(frame.f_code.co_name.startswith("default_co") for frame in self._inner[:2])
+        flaw = collation_flaw(self.samples, f"{found.error}: {found.message}", default=default)
+        if flaw is None:
+            return found
+        # `__getitems__` may have dropped samples, and then places no longer match indices.
+        matching = self._iterable or len(self.samples) == len(self._keys)
+        return dataclasses.replace(
+            found, flaw=flaw[1], sample=self._sample(flaw[0] if matching else None, given)
+        )
+
+    def _sample(self, place: int | None, given: int | None, file: str | None = None) -> Sample | None:
+        if self._iterable:
+            return Sample(None, None if given is None or place is None else given + place, file=file)
+        if place is None:
+            return Sample(None, file=file) if file else None
+        return sample_at(self._dataset, self._keys[place], file)
+
+    def _place(self) -> int | None:
+        """The index that a `__getitem__` was given, else the one that a `__getitems__` had in hand."""
+        if len(self._keys) == 1:
+            return 0
+        routes = [route(self._dataset, key) for key in self._keys]
+        for frame in self._inner:
+            names = frame.f_code.co_varnames
+            if frame.f_code.co_name == "__getitem__" and len(names) > 1:
+                owner, key = frame.f_locals.get(names[0]), plain_key(frame.f_locals.get(names[1]))
+                for place, steps in enumerate(routes):
+                    if any(layer is owner and index == key for _, layer, index in steps):
+                        return place
+        for frame, callee in zip(self._inner, [*self._inner[1:], None], strict=False):
+            if frame.f_code.co_name in ("__getitems__", "<listcomp>"):
+                # From Python 3.12 an error clears a comprehension's variable, but not the call that it made.
+                held = _numbers(frame) or (_numbers(callee, callee.f_code.co_argcount) if callee else set())
+                ends = [steps[0 if is_library(frame.f_code.co_filename) else -1][2] for steps in routes]
+                if len(matches := held.intersection(ends)) == 1:
+                    return ends.index(matches.pop())
+        return None
+
+    def _file(self, error: BaseException) -> str | None:
+        if isinstance(error, OSError) and (named := path_text(error.filename)):
+            return named
+        quoted = re.findall(r"'([^'\n]+)'", " ".join(part for part in error.args if type(part) is str))
+        quoted = [name.replace("\\\\", "\\") for name in quoted]  # `repr` doubles Windows' separators
+        held = (name for frame in reversed(self._inner) for name in _file_names(frame))
+        return next((name for name in (*quoted, *held) if "\0" not in name and os.path.isfile(name)), None)
+
+
+def _numbers(frame: FrameType, first: int | None = None) -> set[Key]:
+    values = map(frame.f_locals.get, (*frame.f_code.co_varnames, *frame.f_code.co_cellvars)[:first])
+    return {value for value in values if type(value) is int}
+
+
+def _listed(indices: Any) -> Sequence[object]:
+    # A worker's list of indices marks its progress when it is iterated.
+    return list.copy(indices) if is_a(indices, list) else list(indices)
+
+
+def _after_fetch(failure: Failure) -> tuple[Any, ...]:
+    names = [frame.function for frame in failure.stack]
+    return failure.stack[names.index("fetch") + 1 :] if "fetch" in names else failure.stack
+
+
+def _file_names(frame: FrameType) -> Iterator[str]:
+    """Files that a frame's variables name or have open, the latest first."""
+    for value in reversed(list(frame.f_locals.values())[:50]):
+        if is_instance(value, "PIL.ImageFile", "ImageFile"):
+            value = attributes(value).get("filename")
+        elif type(value) in (io.BufferedReader, io.TextIOWrapper, io.FileIO):
+            value = getattr(value, "name", None)
+        if text := path_text(value):
+            yield text

@@ -1,0 +1,34 @@
+"""Telling tensors and arrays apart, with no import of torch or numpy."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Whether `value` is a `module.name`. Nothing can be, if that module was never imported."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and issubclass(type(value), kind)
+
+
+def is_tensor(value: object) -> bool:
+    return is_instance(value, "torch", "Tensor")
+
+
+def is_array(value: object) -> bool:
+    return is_instance(value, "numpy", "ndarray")
+
+
+def is_dense(value: Any) -> bool:
+    """A CPU tensor with one ordinary storage, which can be read without running a subclass's code."""
+    torch = sys.modules["torch"]
+    plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return plain and value.is_cpu and value.layout == torch.strided and not value.is_nested
+
+
+def type_name(value: object) -> str:
+    """`PIL.Image.Image`; built-in and notebook classes go by their bare names."""
+    kind = type(value)
+    bare = kind.__module__ in ("builtins", "__main__", "__mp_main__")
+    return kind.__name__ if bare else f"{kind.__module__}.{kind.__name__}"

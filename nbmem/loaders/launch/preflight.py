@@ -1,0 +1,116 @@
+"""The check of a DataLoader before its workers start."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from nbmem.faults import shield
+from nbmem.loaders.naming import loader_name
+from nbmem.loaders.start_method import start_method
+from nbmem.patching import OnImport, Patch
+from nbmem.records.evidence import Desk, Evidence
+from nbmem.records.finding import Finding, LoaderError
+from nbmem.records.launch import LaunchEvidence
+from nbmem.scope import Scope
+
+_TRAVELLERS = ("dataset", "collate_fn", "worker_init_fn")
+_PICKLING = ("spawn", "forkserver")
+
+
+class Preflight:
+    """Raises a LoaderError in place of a launch that is certain to fail."""
+
+    def __init__(self, scope: Callable[[], Scope], desk: Desk) -> None:
+        self._scope, self._desk = scope, desk
+        self._pid = os.getpid()
+        self._waiting: OnImport | None = None
+        self._patch: Patch | None = None
+
+    def install(self) -> None:
+        if self._waiting is None:
+            self._waiting = OnImport("torch.utils.data.dataloader", self._attach)
+
+    def uninstall(self) -> None:
+        if self._waiting is not None:
+            self._waiting.cancel()
+        if self._patch is not None:
+            self._patch.undo()
+        self._waiting = self._patch = None
+
+    def _attach(self, module: ModuleType) -> None:
+        base = module._BaseDataLoaderIter
+        original = base.__init__
+
+        @functools.wraps(original)
+        def checked(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+            __tracebackhide__ = True
+            # A forked child inherits this hook, but has no notebook to speak to.
+            if patch.active and os.getpid() == self._pid:
+                # An iterator's __del__ reads this, and would complain about one that was never finished.
+                iterator._shutdown = True
+                self.check(loader)
+                del iterator._shutdown
+            original(iterator, loader, *args, **kwargs)
+
+        self._patch = patch = Patch(base, "__init__", checked)
+
+    def check(self, loader: Any) -> None:
+        """Raise if this loader's workers cannot start."""
+        __tracebackhide__ = True
+        fatal: list[Finding] = []
+        with shield("the check of a DataLoader"):
+            if self._desk.settings.check_loaders and start_method(loader) in _PICKLING:
+                launch = inspect_launch(loader, self._scope(), portability=False)
+                fatal = self._weigh(launch)
+        if fatal:
+            raise LoaderError(
+                fatal, f"`{launch.name}` cannot start its {launch.start_method} workers. None was started."
+            )
+
+    def _weigh(self, launch: LaunchEvidence) -> list[Finding]:
+        """The findings that stop the launch. Others are shown, if they cannot wait for a probe."""
+        crowded = launch.copied_bytes * launch.num_workers * 4 > (launch.memory_free or float("inf"))
+        if not (launch.stranded or launch.handles or crowded):
+            return []
+        findings = self._desk.judge(Evidence(launches=(launch,)))
+        fatal = [finding for finding in findings if finding.severity == "error" and not finding.predicted]
+        if findings and not fatal:
+            on_cell_thread = threading.current_thread() is threading.main_thread()
+            (self._desk.announce if on_cell_thread else self._desk.record)(findings)
+        return fatal
+
+
+def inspect_launch(loader: Any, scope: Scope, *, portability: bool) -> LaunchEvidence:
+    """What this loader's workers would receive.
+
+    `portability` adds what does not stop this launch: code that has been redefined, and under fork,
+    what another start method could not send.
+    """
+    from nbmem.host.limits import memory
+    from nbmem.loaders.launch import shipping
+    from nbmem.loaders.launch.held import device_tensors, outdated_code
+    from nbmem.loaders.launch.rehearsal import Rehearsal, uses_standard_pickler
+
+    name, method = loader_name(loader, scope), start_method(loader)
+    roots = [(f"{name}.{part}", getattr(loader, part, None)) for part in _TRAVELLERS]
+    real = method in _PICKLING
+    rehearsal = Rehearsal(scope, real=real, shipper=shipping.Shipper() if shipping.enabled() else None)
+    if (real or (portability and method == "fork")) and uses_standard_pickler():
+        rehearsal.run(roots)
+    return LaunchEvidence(
+        name=name,
+        start_method=method,
+        num_workers=loader.num_workers,
+        shipping=shipping.enabled(),
+        stranded=rehearsal.stranded(),
+        handles=rehearsal.handles(),
+        outdated=outdated_code(roots, scope) if portability else (),
+        copies=rehearsal.copies() if real else (),
+        memory_free=memory()[1] if real else None,
+        device_tensors=device_tensors(roots) if portability and method == "fork" else (),
+    )

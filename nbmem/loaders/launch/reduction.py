@@ -1,0 +1,184 @@
+"""Takes one object apart as multiprocessing's pickler would, without its side effects."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copyreg
+import functools
+import itertools
+import pickle
+import sys
+import types
+from collections.abc import Iterator
+from multiprocessing import context
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+from nbmem.loaders.launch.origins import is_installed, module_of
+from nbmem.paths import attributes, children, is_a, key_step
+
+ITS_CLASS = "<class>"
+_ITEMS = 10_000
+_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
+
+
+class Parts(NamedTuple):
+    """What travels for an object. A part with the step "" has no name of its own."""
+
+    steps: list[tuple[str, object]]
+    size: int = 0
+    global_name: str | None = None  # it travels as this name
+
+
+class RefusedError(Exception):
+    """The object's own reducer raised. Any other error is this check's, and must not stop a launch."""
+
+
+@contextlib.contextmanager
+def reducing() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RecursionError):
+        raise  # says nothing about the real launch
+    except Exception as error:  # noqa: BLE001 - a reducer may raise anything
+        raise RefusedError(f"{type(error).__name__}: {error}".splitlines()[0][:300]) from None
+
+
+class _NoProcess:
+    """Stands where the new process would, so that locks and queues agree to be pickled."""
+
+    def duplicate_for_child(self, handle: int) -> int:
+        return handle
+
+    DupFd = duplicate_for_child
+
+
+@contextlib.contextmanager
+def pretend_launch() -> Iterator[None]:
+    previous = context.get_spawning_popen()
+    try:
+        context.set_spawning_popen(_NoProcess())  # type: ignore[arg-type]
+        yield
+    finally:
+        context.set_spawning_popen(previous)
+
+
+def has_special_reducer(kind: type) -> bool:
+    """Whether multiprocessing sends this type its own way: shared memory, or a duplicated descriptor."""
+    return kind in ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+
+
+def take_apart(value: Any, *, run_user_code: bool) -> Parts:
+    """Raises RefusedError if pickling `value` itself would raise."""
+    kind = type(value)
+    if kind in (types.MethodType, functools.partial):
+        return Parts([part for part in children(value) if part[0] != ".__func__"])
+    if (parts := _tensor(value) or _array(value)) is not None:
+        return parts
+    if has_special_reducer(kind):
+        return Parts([])
+    reducer = copyreg.dispatch_table.get(kind)
+    hooks = [reducer] if reducer else [getattr(kind, hook, None) for hook in _HOOKS]
+    if not run_user_code and any(_is_users(hook) for hook in hooks):
+        return Parts([] if any(map(_is_users, hooks[:2])) else [(ITS_CLASS, kind)])
+    with _keeping_attributes(value), reducing():
+        reduced = reducer(value) if reducer else value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    if isinstance(reduced, str):
+        return Parts([], global_name=reduced)
+    return Parts(named_parts(value, reduced), size=object.__sizeof__(value))
+
+
+def _is_users(hook: object) -> bool:
+    return type(hook) is types.FunctionType and not is_installed(module_of(hook))
+
+
+@contextlib.contextmanager
+def _keeping_attributes(value: object) -> Iterator[None]:
+    """A `__getstate__` that deletes from `self.__dict__` must find its keys again in the real launch."""
+    try:
+        held = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        held = {}
+    before = dict(held)
+    try:
+        yield
+    finally:
+        for name in before.keys() - held.keys():
+            held[name] = before[name]
+
+
+def named_parts(value: Any, reduced: tuple[Any, ...]) -> list[tuple[str, object]]:
+    """The pieces of a `__reduce__` result, each under the name that `value` has for it."""
+    padded: tuple[Any, ...] = (*reduced, None, None, None)
+    build, arguments, state, items, pairs = padded[:5]
+    names = {id(child): step for step, child in children(value, 20)} | {id(type(value)): ITS_CLASS}
+    if is_a(value, collections.defaultdict):
+        names[id(value.default_factory)] = ".default_factory"
+    parts = [(names.get(id(part), ""), part) for part in (build, *arguments)]
+    with_slots = type(state) is tuple and len(state) == 2 and type(state[1]) is dict
+    for piece in state if with_slots else [state]:
+        if type(piece) is dict and len(piece) <= _ITEMS and all(type(key) is str for key in piece):
+            parts += _attribute_steps(piece)
+        else:
+            parts.append((names.get(id(piece), ""), piece))
+    if items is not None:
+        parts.append(("", list(itertools.islice(items, _ITEMS))))
+    if pairs is not None:
+        parts.append(("", dict(itertools.islice(pairs, _ITEMS))))
+    return parts
+
+
+def _attribute_steps(state: dict[str, Any]) -> list[tuple[str, object]]:
+    return list(children(types.SimpleNamespace(**state)))
+
+
+def _tensor(value: Any) -> Parts | None:
+    """Tensors are never reduced here: that would move them to shared memory."""
+    torch = sys.modules.get("torch")
+    if torch is None or not is_a(value, torch.Tensor):
+        return None
+    if has_special_reducer(type(value)):
+        if value.requires_grad and not value.is_leaf:
+            raise RefusedError("a tensor that is part of an autograd graph cannot go to another process")
+        return Parts([])
+    inherited = type(value).__reduce_ex__ in (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+    return Parts([(ITS_CLASS, type(value))] if inherited else [])
+
+
+def _array(value: Any) -> Parts | None:
+    """Arrays are never reduced here: that would copy them."""
+    kind = type(value)
+    if module_of(kind) == "pyarrow.lib" and hasattr(kind, "nbytes"):
+        return Parts([], size=value.nbytes)
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not is_a(value, numpy.ndarray):
+        return None
+    if any(getattr(kind, hook) is not getattr(numpy.ndarray, hook) for hook in _HOOKS[:2]):
+        return Parts([])
+    parts: list[tuple[str, object]] = [(ITS_CLASS, kind)]
+    if value.dtype == object:
+        parts.append(("" if value.ndim == 1 else ".flat", Items(numpy.asarray(value).flat, value.size)))
+    return Parts(parts, size=value.nbytes)
+
+
+class Items(NamedTuple):
+    """A sequence that is read by position only."""
+
+    sequence: Any
+    length: int
+
+
+def shipped_parts(code: Any, reduced: tuple[Any, ...]) -> list[tuple[str, object]]:
+    """What goes along with a class or function that is sent by value."""
+    if is_a(code, type):
+        bases = [(f".__bases__[{index}]", base) for index, base in enumerate(code.__bases__)]
+        return [(ITS_CLASS, type(code)), *bases, *_attribute_steps(reduced[2][0])]
+    used = reduced[2][1]["__globals__"]
+    return [
+        *((f".__globals__{key_step(name)}", item) for name, item in used.items()),
+        *(part for part in children(code) if part[0].startswith(".__closure__")),
+        *_attribute_steps(attributes(code)),
+        (".__defaults__", code.__defaults__),
+        (".__kwdefaults__", code.__kwdefaults__),
+    ]

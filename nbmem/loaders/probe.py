@@ -1,0 +1,193 @@
+"""Measures every DataLoader that is iterated between `start` and `stop`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from nbmem.faults import shield
+from nbmem.loaders.naming import loader_name
+from nbmem.loaders.overrides import CONTEXT, Overrides
+from nbmem.loaders.start_method import start_method
+from nbmem.loaders.watching import holders, iterators
+from nbmem.loaders.watching.case import Case
+from nbmem.loaders.watching.guard import is_death_notice
+from nbmem.loaders.watching.hooks import Hooks
+from nbmem.loaders.watching.overseer import Overseer
+from nbmem.loaders.watching.tally import Tally
+from nbmem.loaders.watching.timing import ATTRIBUTE, Watch
+from nbmem.loaders.worker.entry import Init
+from nbmem.patching import OnImport
+from nbmem.records.evidence import Desk
+from nbmem.records.launch import LaunchEvidence
+from nbmem.records.loaders import LoaderUse
+from nbmem.records.timeline import Mark
+from nbmem.records.watch import LoaderEvidence
+from nbmem.scope import Scope
+
+_MARKS, _SPARES = 200, 4
+
+
+class ProbeResult(NamedTuple):
+    uses: tuple[LoaderUse, ...] = ()
+    loaders: tuple[LoaderEvidence, ...] = ()
+    launches: tuple[LaunchEvidence, ...] = ()
+    marks: tuple[Mark, ...] = ()  # at seconds since the epoch
+    remarks: tuple[str, ...] = ()
+
+
+class Probe:
+    def __init__(self, overrides: Mapping[str, object], scope: Scope, desk: Desk) -> None:
+        self._options: dict[str, Any] = dict(overrides)
+        self._scope, self._desk = scope, desk
+        self._overrides = Overrides(self._options)
+        self._hooks = Hooks(self, self._overrides)
+        self._import: OnImport | None = None
+        self._thread = threading.get_ident()
+        self._cases: list[Case] = []
+        self._watches: list[tuple[weakref.ref[Any], Watch]] = []
+        self._launches: list[LaunchEvidence] = []
+        self._marks: list[Mark] = []
+        self._remarks: dict[str, None] = {}
+        self._spares: list[int] = []
+        self._result: ProbeResult | None = None
+
+    def start(self) -> None:
+        self._import = OnImport("torch", self._attach)
+
+    def _attach(self, torch: ModuleType) -> None:
+        self._hooks.install(sys.modules[iterators.MODULE], resized="batch_size" in self._options)
+
+    def stop(self, error: BaseException | None = None) -> ProbeResult:
+        if self._result is None:
+            self._result = ProbeResult()
+            try:
+                self._free_descriptors()
+                used = self._close_watches(error)
+            finally:
+                self._hooks.remove()
+                if self._import is not None:
+                    self._import.cancel()
+                for reference, _ in self._watches:
+                    if (iterator := reference()) is not None:
+                        vars(iterator).pop(ATTRIBUTE, None)
+                self._overrides.restore()
+            self._result = self._gather(used)
+            self._cases, self._watches = [], []
+        return self._result
+
+    def _close_watches(self, error: BaseException | None) -> dict[int, bool]:
+        """Returns the live iterators by id, with whether each was read after the last one was started."""
+        for reference, watch in list(self._watches):
+            try:
+                with shield("a loader's measurement"):
+                    watch.close(reference(), error)
+            except RuntimeError as late:
+                if not is_death_notice(late):
+                    raise
+        live = [
+            (each, watch)
+            for ref, watch in self._watches
+            if isinstance(watch, Overseer) and (each := ref()) is not None
+        ]
+        newest = max((watch.launched for _, watch in live), default=0)
+        return {id(iterator): watch.used >= newest for iterator, watch in live}
+
+    def _gather(self, used: dict[int, bool]) -> ProbeResult:
+        if self._cases:
+            with shield("the search for leftover workers"):
+                self._cases[-1].tally.note(idle=holders.idle_workers(self._scope, used))
+        loaders = tuple(case.tally.evidence(self._scope) for case in self._cases)
+        uses = tuple(loader.use for loader in loaders if loader.use is not None)
+        return ProbeResult(uses, loaders, tuple(self._launches), tuple(self._marks), tuple(self._remarks))
+
+    def opening(self, loader: Any) -> dict[str, object]:
+        if refusal := self._overrides.refusal(loader):
+            self._remarks[f"`{loader_name(loader, self._scope)}` {refusal}."] = None
+        changes = self._overrides.changes(loader)
+        if changes:
+            self._overrides.displace(loader)
+        return changes
+
+    def launching(self, iterator: Any, loader: Any) -> dict[str, object]:
+        watch = self._new_watch(iterator, loader)
+        if not watch.tally.inspected:
+            watch.tally.inspected = True
+            with shield("the check of a loader's launch"):
+                from nbmem.loaders.launch.preflight import inspect_launch
+
+                self._launches.append(inspect_launch(loader, self._scope, portability=True))
+        if not isinstance(watch, Overseer):
+            return {}
+        # Should the kernel run out of descriptors, these make room to find out why.
+        self._spares += [os.open(os.devnull, os.O_RDONLY) for _ in range(_SPARES - len(self._spares))]
+        crew = watch.enlist(iterator, loader.multiprocessing_context)
+        return {CONTEXT: crew, "worker_init_fn": Init(loader.worker_init_fn)}
+
+    def watch(self, iterator: Any, loader: Any = None) -> Watch:
+        known: Watch | None = vars(iterator).get(ATTRIBUTE)
+        if known is not None:
+            return known
+        watch = self._new_watch(iterator, loader)
+        name = watch.tally.settings.name
+        if isinstance(watch, Overseer) and not watch.sees_inside:
+            self._remarks[
+                f"`{name}` started its workers before this cell, so nothing inside them was seen. "
+                "Make it again to look inside."
+            ] = None
+        if loader is None and self._options.keys() - {"timeout"}:
+            self._remarks[f"`{name}` was already being iterated, so it keeps its own settings."] = None
+        return watch
+
+    def _new_watch(self, iterator: Any, loader: Any) -> Watch:
+        self._hooks.cover_iterator(type(iterator))
+        case = self._case(iterator, loader)
+        workers = case.tally.settings.num_workers
+        watch = Overseer(case, iterator, self._options.get("timeout")) if workers else Watch(case.tally)
+        watch.on_pass = self._mark
+        # Of a finished iterator only an error that may yet end the cell is still wanted.
+        self._watches = [(ref, old) for ref, old in self._watches if ref() is not None or old.error][-500:]
+        self._watches.append((weakref.ref(iterator), watch))
+        vars(iterator)[ATTRIBUTE] = watch
+        return watch
+
+    def _case(self, iterator: Any, loader: Any) -> Case:
+        known = next((case for case in self._cases if loader is not None and case.loader() is loader), None)
+        name = known.tally.settings.name if known else self._name(iterator, loader)
+        settings = iterators.described(iterator, name)
+        if loader is not None:
+            init = loader.worker_init_fn
+            settings = dataclasses.replace(
+                settings,
+                start_method=start_method(loader),
+                prefetch_factor=loader.prefetch_factor,
+                init_name=None if init is None else iterators.callable_name(init),
+            )
+        # A loader that is made anew for each epoch is one row, and one whose settings change is two.
+        case = next((each for each in reversed(self._cases) if each.continues(loader, settings)), None)
+        if case is None:
+            case = Case(Tally(settings), self._scope, self._desk, self._free_descriptors)
+            case.thread = self._thread
+            self._cases.append(case)
+        case.follow(loader, iterators.dataset_of(iterator), settings)
+        return case
+
+    def _name(self, iterator: Any, loader: Any) -> str:
+        if loader is None:
+            return holders.iterator_name(iterator, self._scope)
+        # accelerate's loaders iterate one that they keep under this name.
+        return loader_name(loader, self._scope).removesuffix(".base_dataloader")
+
+    def _mark(self, tally: Tally, began: float) -> None:
+        if len(self._marks) < _MARKS:
+            self._marks.append(Mark(began, "epoch", f"{tally.settings.name}, pass {tally.passes}"))
+
+    def _free_descriptors(self) -> None:
+        while self._spares:
+            os.close(self._spares.pop())

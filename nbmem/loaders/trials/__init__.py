@@ -1,0 +1,1 @@
+"""Loaders that nbmem drives itself: trials, sweeps and scans."""

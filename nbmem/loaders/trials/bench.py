@@ -1,0 +1,188 @@
+"""Runs a loader with one setting after another, under the probe."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbmem.host.limits import limits
+from nbmem.loaders.probe import Probe, ProbeResult
+from nbmem.loaders.start_method import method_of
+from nbmem.loaders.trials.state import stand_in, stop_workers
+from nbmem.loaders.trials.sweep import Outcome, Setting, Shape, forecast_shm, misfit
+from nbmem.loaders.trials.timing import Bounds, Stopwatch
+from nbmem.records.evidence import Desk, Evidence
+from nbmem.records.failure import FailureEvidence
+from nbmem.records.finding import Finding, LoaderError
+from nbmem.records.loaders import LoaderUse
+from nbmem.records.sweep import Trial
+from nbmem.scope import Scope
+
+_PATIENCE = 120  # seconds for one batch, where the loader sets no timeout: a trial must end
+# A trial has no loop body and stops part of the way through, so these would only describe the trial.
+_ABOUT_THE_LOOP = ("input-bound", "abandoned-iterator", "leftover-workers", "stale-persistent-workers")
+_UNSTEADY = "Where there were too few batches for a steady state, the speed includes start-up."
+
+
+@dataclasses.dataclass
+class _Run:
+    watch: Stopwatch
+    result: ProbeResult
+    findings: Sequence[Finding]
+    failure: str | None
+    timed_out: bool
+
+
+class Bench:
+    def __init__(
+        self, loader: Any, name: str, bounds: Bounds, scope: Scope, desk: Desk, tick: Callable[[float], None]
+    ) -> None:
+        self._loader, self._name, self._bounds = loader, name, bounds
+        self._scope, self._desk, self._tick = scope, desk, tick
+        self._pilots: list[Outcome] = []
+        self.outcomes: list[Outcome] = []
+        self.uses: list[LoaderUse] = []
+        self.remarks: dict[str, None] = {}
+
+    def shape(self, setting: Setting) -> Shape:
+        loader = self._loader
+        chosen: dict[str, Any] = setting
+        workers = chosen.get("num_workers", loader.num_workers)
+        return Shape(
+            workers=workers,
+            prefetch=chosen.get("prefetch_factor", loader.prefetch_factor or 2),
+            batch_size=chosen.get("batch_size", loader.batch_size) if loader.batch_size else 1,
+            start_method=chosen.get("start_method", method_of(loader.multiprocessing_context))
+            if workers
+            else None,
+        )
+
+    def pass_batches(self, setting: Setting) -> int | None:
+        """The batches in one epoch, where that is known."""
+        loader = self._loader
+        try:
+            if loader.batch_size:
+                return math.ceil(len(loader.sampler) / self.shape(setting).batch_size)
+            return len(loader)
+        except Exception:  # noqa: BLE001 - the user's __len__
+            return None
+
+    def pilot(self, setting: Setting) -> None:
+        """One batch from one worker, so that even the first real setting has a forecast."""
+        small = {**setting, "num_workers": 1, "prefetch_factor": 1}
+        run = self._run(small, dataclasses.replace(self._bounds, batches=1))
+        self._pilots.append(self._outcome(small, run))
+
+    def attempt(self, setting: Setting) -> Outcome:
+        shape, earlier = self.shape(setting), [*self._pilots, *self.outcomes]
+        reason = misfit(shape, earlier, limits())
+        if not shape.workers and any(outcome.deadly for outcome in earlier):
+            reason = "what stopped a worker would stop the kernel"
+        if reason is not None:
+            outcome = Outcome(
+                Trial(setting, "skipped", reason, shm_bytes=forecast_shm(shape, earlier)), shape
+            )
+        else:
+            run = self._run(setting, self._bounds)
+            outcome = self._outcome(setting, run)
+            self._desk.record(run.findings)
+            self.remarks.update(dict.fromkeys(run.result.remarks))
+            speed = outcome.trial.samples_per_second
+            if speed is not None and run.watch.batches_per_second is None:
+                self.remarks[_UNSTEADY] = None
+            self.uses += [dataclasses.replace(use, samples_per_second=speed) for use in run.result.uses[:1]]
+        self.outcomes.append(outcome)
+        return outcome
+
+    def _run(self, setting: Setting, bounds: Bounds) -> _Run:
+        shape, overrides = self.shape(setting), dict(setting)
+        batches = self.pass_batches(setting)
+        # A short epoch is over before it is steady, so it is repeated, with workers that stay.
+        repeat = bounds.repeat and batches is not None
+        if shape.workers:
+            repeat = repeat and (batches or 0) <= 50 * shape.workers * shape.prefetch
+            overrides["timeout"] = setting.get("timeout", self._loader.timeout) or _PATIENCE
+            overrides.update({"persistent_workers": True} if repeat else {})
+        watch = Stopwatch(shape.workers, shape.prefetch, dataclasses.replace(bounds, repeat=repeat))
+        result, error = self._under_probe(overrides, functools.partial(watch.run, tick=self._tick))
+        findings = self._findings(result, error)
+        run = _Run(
+            watch, result, findings, None if error is None else _first_line(error), "timed out" in str(error)
+        )
+        if error is not None:
+            # Its frames hold the loader and a batch, in a cycle that would outlast the trial.
+            traceback.clear_frames(error.__traceback__)
+            error.__traceback__ = None
+        return run
+
+    def _under_probe(
+        self, overrides: Setting, drive: Callable[[Any], None]
+    ) -> tuple[ProbeResult, Exception | None]:
+        copy = stand_in(self._loader, self._name)
+        probe = Probe(overrides, self._scope, self._desk)
+        failed: Exception | None = None
+        try:
+            probe.start()
+            with warnings.catch_warnings():
+                # torch's advice to go by the number of cores is what a sweep puts to the test.
+                warnings.filterwarnings("ignore", "This DataLoader will create")
+                drive(copy)
+        except Exception as error:  # noqa: BLE001 - the user's dataset; a failed setting is a row
+            failed = error
+        finally:
+            try:
+                result = probe.stop(failed)
+            finally:
+                stop_workers(copy)
+        return result, failed
+
+    def _findings(self, result: ProbeResult, error: Exception | None) -> list[Finding]:
+        failure = None
+        if error is not None and not isinstance(error, LoaderError):
+            text = "".join(traceback.format_exception(error))
+            failure = FailureEvidence(type(error).__name__, str(error), text, getattr(error, "errno", None))
+        evidence = Evidence(
+            loaders=result.loaders, launches=result.launches, failure=failure, limits=limits()
+        )
+        found = [*(error.findings if isinstance(error, LoaderError) else ()), *self._desk.judge(evidence)]
+        return [finding for finding in found if finding.rule not in _ABOUT_THE_LOOP]
+
+    def _outcome(self, setting: Setting, run: _Run) -> Outcome:
+        shape = self.shape(setting)
+        use = next(iter(run.result.uses), None)
+        cargo = next((seen.cargo.bytes for seen in run.result.loaders if seen.cargo), None)
+        deadly = run.timed_out or any(seen.exits or seen.stalls for seen in run.result.loaders)
+        if run.failure is not None or use is None or not run.watch.batches:
+            errors = (finding.rule for finding in run.findings if finding.severity == "error")
+            reason = next(errors, None) or run.failure or "it gave no batches"
+            return Outcome(
+                Trial(setting, "failed", reason), shape, cargo, deadly=deadly and bool(run.failure)
+            )
+        shared = max(filter(None, (use.shm_peak_bytes, use.shm_predicted_bytes)), default=None)
+        trial = Trial(
+            setting, "ok", None, _speed(run.watch, use), run.watch.startup, use.worker_bytes, shared
+        )
+        outcome = Outcome(trial, shape, cargo)
+        doubt = misfit(shape, [outcome], limits())
+        if any(finding.rule == "unsharded-iterable" for finding in run.findings):
+            doubt = "its workers repeat each other's samples"
+        advisable = doubt is None and trial.samples_per_second is not None
+        return Outcome(dataclasses.replace(trial, reason=doubt), shape, cargo, advisable)
+
+
+def _speed(watch: Stopwatch, use: LoaderUse) -> float | None:
+    each = use.samples / use.batches if use.samples and use.batches else use.batch_size or 1
+    if watch.batches_per_second is not None:
+        return watch.batches_per_second * each
+    return watch.batches * each / watch.elapsed if watch.elapsed > 0 else None
+
+
+def _first_line(error: Exception) -> str:
+    """Of a worker's error, which torch quotes in full, the last."""
+    lines = str(error).strip().splitlines() or [""]
+    return (lines[-1] if lines[0].startswith("Caught ") else f"{type(error).__name__}: {lines[0]}")[:200]

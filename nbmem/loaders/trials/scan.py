@@ -1,0 +1,237 @@
+"""`scan=True`: reads a whole dataset in workers, and lists every bad sample."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+import multiprocessing
+import operator
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from nbmem.host.limits import cores, limits
+from nbmem.loaders.contents.frames import in_cells
+from nbmem.loaders.contents.samples import plain_key, sample_at
+from nbmem.loaders.launch.preflight import Preflight
+from nbmem.loaders.overrides import Overrides
+from nbmem.loaders.start_method import method_of
+from nbmem.loaders.trials.scan_pool import Mishap, Pool
+from nbmem.loaders.trials.scan_worker import NOT_STARTED, Job, Layout
+from nbmem.loaders.trials.state import stand_in
+from nbmem.records.evidence import Desk, Evidence
+from nbmem.records.finding import LoaderError
+from nbmem.records.loaders import LoaderUse
+from nbmem.records.watch import Activity, Exit, Failure, Flaw, LoaderEvidence
+from nbmem.scope import Scope
+from nbmem.units import counted
+
+_PATIENCE = 60  # seconds for one sample, where no timeout is set
+_IN_FULL = 20  # bad samples that get a finding each; all are listed
+_LISTED = 2_000  # runs of indices, which keeps a report small enough to save
+_MOST_KEYS = 50_000_000
+
+
+def scan_workers(loader: Any, setting: Mapping[str, Any]) -> int:
+    """Never none: a sample that crashes must not do so in the kernel."""
+    return max(1, setting.get("num_workers", loader.num_workers or min(int(cores() or 1), 4)))
+
+
+class Scan:
+    def __init__(self, loader: Any, name: str, setting: Mapping[str, Any], scope: Scope, desk: Desk) -> None:
+        self._name, self._scope, self._desk = name, scope, desk
+        self._loader = stand_in(loader, name)
+        changes = Overrides({**setting, "num_workers": scan_workers(loader, setting)}).changes(self._loader)
+        vars(self._loader).update(changes)
+        self._method = method_of(self._loader.multiprocessing_context)
+        self._patience = setting.get("timeout") or loader.timeout or _PATIENCE
+
+    def run(
+        self, progress: Callable[[float, str], None], seconds: float
+    ) -> tuple[tuple[LoaderUse, ...], list[str]]:
+        """What was read, and remarks. The findings go to the desk."""
+        try:
+            Preflight(lambda: self._scope, self._desk).check(self._loader)
+        except LoaderError as error:
+            self._desk.record(error.findings)
+            return (), ["Nothing was scanned, because the workers cannot start."]
+        job, began = self._job(), time.monotonic()
+        context = self._loader.multiprocessing_context or multiprocessing.get_context(self._method)
+        pool, shown = Pool(job, context, self._patience), 0.0
+
+        def go_on() -> bool:
+            nonlocal shown
+            if time.monotonic() - shown > 0.25:
+                shown = time.monotonic()
+                text = f"{self._name}: {pool.read:,} of {len(job.keys):,} samples, {len(pool.bad):,} bad"
+                progress(pool.read / max(len(job.keys), 1), text)
+            return time.monotonic() - began < seconds
+
+        try:
+            pool.run(go_on)
+        except KeyboardInterrupt:
+            if not pool.read:
+                raise
+        speed = pool.read / max(time.monotonic() - began, 1e-9)
+        use = LoaderUse(
+            self._name, job.workers, self._method, pool.read, speed, batch_size=1, samples=pool.read
+        )
+        return (use,), self._report(job, pool)
+
+    def _job(self) -> Job:
+        import torch
+        from torch.utils.data import default_collate
+
+        loader = self._loader
+        batched = loader.batch_sampler is not None
+        stacks = batched and loader.collate_fn is default_collate
+        seed = int(torch.randint(2**62, ()))
+        keys = _keys(loader)
+        return Job(
+            loader.dataset,
+            loader.collate_fn,
+            loader.worker_init_fn,
+            keys,
+            batched,
+            stacks,
+            loader.num_workers,
+            seed,
+        )
+
+    def _report(self, job: Job, pool: Pool) -> list[str]:
+        if NOT_STARTED in pool.bad:
+            self._judge(job, None, pool.bad[NOT_STARTED])
+            return [f"The scan ended, because a worker could not start: {_reason(pool.bad[NOT_STARTED])}."]
+        odd, varied = _odd_layouts(pool.layouts) if self._loader.batch_size != 1 else ({}, False)
+        bad = dict(sorted({**odd, **pool.bad}.items()))
+        groups = collections.defaultdict(list)
+        for at, mishap in bad.items():
+            groups[_reason(mishap)].append(at)
+        # One of every kind comes before the second of any.
+        turns = (at for turn in itertools.zip_longest(*groups.values()) for at in turn if at is not None)
+        for at in sorted(itertools.islice(turns, _IN_FULL)):
+            self._judge(job, job.keys[at], bad[at])
+        whole = "all" if pool.read >= len(job.keys) else f"only {pool.read:,} of"
+        verdict = f"{len(bad):,} {'is' if len(bad) == 1 else 'are'} bad" if bad else "none is bad"
+        remarks = [
+            f"Scanned {whole} {counted(len(job.keys), 'sample')} of `{self._name}.dataset`: {verdict}."
+        ]
+        remarks += (
+            ["The samples have no usual size, so only the first that differs is counted."] if varied else []
+        )
+        for reason, places in itertools.islice(groups.items(), 50):
+            remarks.append(f"{reason}: {_listing([plain_key(job.keys[at]) for at in places])}.")
+        return remarks
+
+    def _judge(self, job: Job, key: object, mishap: Mishap) -> None:
+        """The rules word each sample as if it alone had stopped a loop."""
+        loader, seen = self._loader, dict[str, Any]()
+        known = mishap.sample if isinstance(mishap, Failure) else None
+        sample = known or (None if key is None else sample_at(job.dataset, plain_key(key)))
+        if isinstance(mishap, Failure):
+            stack = in_cells(mishap.stack, self._scope)
+            seen["failures"] = (dataclasses.replace(mishap, sample=sample, stack=stack),)
+        else:
+            doing = mishap.activity or Activity("sample")
+            doing = dataclasses.replace(doing, sample=sample, stack=in_cells(doing.stack, self._scope))
+            seen["exits" if isinstance(mishap, Exit) else "stalls"] = (
+                dataclasses.replace(mishap, activity=doing),
+            )
+        evidence = LoaderEvidence(
+            self._name,
+            job.workers,
+            self._method,
+            loader.batch_size,
+            dataset_length=len(job.keys),
+            dataset_type=type(job.dataset).__name__,
+            timeout=self._patience,
+            collate_name=None
+            if job.stacks or not job.batched
+            else getattr(job.collate_fn, "__name__", "collate_fn"),
+            ended_cell=True,
+            **seen,
+        )
+        for finding in self._desk.judge(Evidence(loaders=(evidence,), limits=limits())):
+            # A report keeps one finding for each culprit, and samples may share a field.
+            if sample is not None and re.match(r"sample($|\[)", finding.culprit):
+                culprit = f"{self._name}.dataset[{sample.key}]{finding.culprit.removeprefix('sample')}"
+                finding = dataclasses.replace(finding, culprit=culprit)
+            fix = re.sub(r"; `%dlprobe [^`]* scan=True` lists [^.]*", "", finding.fix)  # it has just done so
+            self._desk.record([dataclasses.replace(finding, fix=fix)])
+
+
+def _keys(loader: Any) -> Sequence[Any]:
+    """Every index; or the sampler's keys, where those are not the dataset's positions."""
+    from torch.utils.data import BatchSampler
+
+    length = len(loader.dataset) if hasattr(type(loader.dataset), "__len__") else None
+    plain = loader.batch_sampler is None or type(loader.batch_sampler) is BatchSampler
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if length is not None and plain and type(sampler).__name__ in ("SequentialSampler", "RandomSampler"):
+        return range(length)
+    stream = sampler if plain else itertools.chain.from_iterable(loader.batch_sampler)
+    keys = list(itertools.islice(stream, _MOST_KEYS if length is None else length))
+    if length is not None and all(_is_position(key, length) for key in keys):
+        return range(length)
+    return keys
+
+
+def _is_position(key: Any, length: int) -> bool:
+    try:
+        return 0 <= operator.index(key) < length
+    except TypeError:
+        return False
+
+
+def _odd_layouts(layouts: Mapping[Layout, list[range]]) -> tuple[dict[int, Mishap], bool]:
+    """Samples that cannot be stacked with most of the others, and whether there is no such majority."""
+    counts = {layout: sum(map(len, runs)) for layout, runs in layouts.items() if layout}
+    if len(counts) < 2:
+        return {}, False
+    usual = max(counts, key=counts.__getitem__)
+    varied = counts[usual] * 2 <= sum(counts.values())
+    odd: dict[int, Mishap] = {}
+    for layout in counts:
+        if flaw := next(_differences(layout, usual), None):
+            failure = Failure("collate", "RuntimeError", "", flaw=dataclasses.replace(flaw, varied=varied))
+            odd.update(dict.fromkeys(itertools.chain(*layouts[layout]), failure))
+    return dict([min(odd.items(), key=operator.itemgetter(0))]) if varied and odd else odd, varied
+
+
+def _differences(layout: Layout, usual: Layout) -> Iterator[Flaw]:
+    traits = {(path, kind): trait for path, kind, trait in layout}
+    for path, kind, expected in usual:
+        found = traits.get((path, kind))
+        if found is None and kind == "keys":
+            yield Flaw("keys", path, expected)
+        elif found is None:
+            other = next(
+                (f"{it} {trait}" for (at, it), trait in traits.items() if at == path and it != "keys"), "dict"
+            )
+            yield Flaw(
+                "mixed", path, other.removeprefix("mixed "), f"{kind} {expected}".removeprefix("mixed ")
+            )
+        elif found != expected:
+            yield Flaw(kind, path, found, expected)  # type: ignore[arg-type]
+
+
+def _reason(mishap: Mishap) -> str:
+    if isinstance(mishap, Exit):
+        return f"Ended the worker ({mishap.signal or f'exit code {mishap.code}'})"
+    if not isinstance(mishap, Failure):
+        return "Timed out"
+    return f"Cannot be collated at `{mishap.flaw.path}`" if mishap.flaw else f"Raised {mishap.error}"
+
+
+def _listing(keys: list[int | str]) -> str:
+    """`3, 17, 40-59`"""
+    runs: list[list[Any]] = []
+    for key in keys:
+        if runs and isinstance(key, int) and runs[-1][1] == key - 1:
+            runs[-1][1] = key
+        else:
+            runs.append([key, key])
+    words = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:_LISTED]]
+    return ", ".join(words) + (" and more" if len(runs) > _LISTED else "")

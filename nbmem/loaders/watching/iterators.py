@@ -1,0 +1,152 @@
+"""What the probe reads from, and does to, torch's loader iterators. Their names are all private."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from typing import Any
+
+from nbmem.loaders.contents.kinds import is_instance
+from nbmem.paths import attributes
+from nbmem.records.watch import LoaderEvidence
+
+MODULE = "torch.utils.data.dataloader"
+_GRACE = 0.5
+_TRUSTED = ("torch.utils.data.", "torchdata.", "accelerate.")
+
+
+def is_iterator(value: object) -> bool:
+    return is_instance(value, MODULE, "_BaseDataLoaderIter")
+
+
+def is_loader(value: object) -> bool:
+    return is_instance(value, MODULE, "DataLoader")
+
+
+def dataset_of(iterator: object) -> object:
+    return vars(iterator).get("_dataset")
+
+
+def collate_of(iterator: object) -> object:
+    return vars(iterator).get("_collate_fn")
+
+
+def is_persistent(iterator: object) -> bool:
+    return is_iterator(iterator) and bool(vars(iterator).get("_persistent_workers"))
+
+
+def processes_of(iterator: object) -> list[Any]:
+    """Its workers, until it has been shut down."""
+    held = vars(iterator)
+    return [] if held.get("_shutdown") else list(held.get("_workers", ()))
+
+
+def batch_size_of(sampler: object) -> int | None:
+    held = attributes(sampler)
+    size = held.get("batch_size")
+    return (
+        size
+        if type(size) is int
+        else batch_size_of(held["batch_sampler"])
+        if "batch_sampler" in held
+        else None
+    )
+
+
+def described(iterator: Any, name: str) -> LoaderEvidence:
+    """Its settings, but for those that only its loader or its workers can give."""
+    held = vars(iterator)
+    dataset, sampler, collate_fn = held["_dataset"], held["_index_sampler"], held["_collate_fn"]
+    iterable = held["_dataset_kind"] == 1
+    # torch's own samplers call `len(dataset)` anyway. Anyone else's `__len__` may be slow, or shuffle.
+    counted = not iterable and _is_trusted(sampler)
+    workers = held["_num_workers"]
+    own_collate = getattr(type(collate_fn), "__name__", "") != "function" or not str(
+        collate_fn.__module__
+    ).startswith("torch.utils.data.")
+    return LoaderEvidence(
+        name=name,
+        num_workers=workers,
+        batch_size=batch_size_of(sampler) if held["_auto_collation"] else None,
+        drop_last=bool(held["_drop_last"] or attributes(sampler).get("drop_last") is True),
+        dataset_length=_length(dataset) if counted else None,
+        dataset_type=type(dataset).__name__,
+        iterable=iterable,
+        prefetch_factor=held.get("_prefetch_factor"),
+        persistent=bool(held["_persistent_workers"]),
+        timeout=held["_timeout"],
+        collate_name=callable_name(collate_fn) if own_collate else None,
+        sharing=sys.modules["torch"].multiprocessing.get_sharing_strategy() if workers else None,
+        pass_batches=_length(sampler) if counted else None,
+    )
+
+
+def callable_name(function: Any) -> str:
+    if type(function).__name__ == "partial":
+        return callable_name(function.func)
+    named = type(function).__name__ in ("function", "method", "builtin_function_or_method", "type")
+    return str(function.__name__ if named else type(function).__name__)
+
+
+def _is_trusted(sampler: object) -> bool:
+    held = attributes(sampler)
+    inner = [held[name] for name in ("sampler", "batch_sampler") if name in held]
+    own = type(sampler) in (list, range) or str(type(sampler).__module__).startswith(_TRUSTED)
+    return own and all(map(_is_trusted, inner))
+
+
+def _length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except Exception:  # noqa: BLE001 - the user's __len__
+        return None
+
+
+def set_timeout(iterator: Any, seconds: float) -> float:
+    """Returns the one that it had."""
+    before: float = iterator._timeout
+    iterator._timeout = seconds
+    return before
+
+
+def awaited(iterator: object) -> tuple[int | None, int | None]:
+    """The task that it waits for, and that task's worker. With in_order=False any will do."""
+    held = vars(iterator)
+    task = held.get("_rcvd_idx")
+    entry = held.get("_task_info", {}).get(task)
+    return (task, entry[0]) if entry else (None, None)
+
+
+def is_outstanding(iterator: object, task: int) -> bool:
+    """Whether it cannot go on without this task, now or, when unordered, at the end of the pass."""
+    held = vars(iterator)
+    return (
+        task == held.get("_rcvd_idx") if held.get("_in_order", True) else task in held.get("_task_info", {})
+    )
+
+
+def silence(iterator: Any) -> None:
+    """Keep torch's SIGCHLD handler from raising again, anywhere at all, as its other workers die."""
+    if vars(iterator).get("_worker_pids_set"):
+        iterator._worker_pids_set = False
+        with contextlib.suppress(ValueError):
+            sys.modules["torch"].utils.data._utils.signal_handling._remove_worker_pids(id(iterator))
+
+
+def halt(iterator: Any, *, at_once: bool = False) -> None:
+    """End its workers. torch gives each some seconds to finish its batch; `at_once` gives all a moment."""
+    processes = processes_of(iterator)
+    if not processes:
+        return
+    silence(iterator)
+    # A worker that leaves by itself removes its temporary files, so only those that do not are killed.
+    deadline = threading.Timer(_GRACE, lambda: [process.kill() for process in processes])
+    try:
+        if at_once:
+            deadline.start()
+        iterator._shutdown_workers()
+    finally:
+        deadline.cancel()
+    for process in processes:
+        process.join(1)

@@ -1,0 +1,1 @@
+"""The part of the probe that runs inside a DataLoader worker."""

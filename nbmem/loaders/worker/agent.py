@@ -1,0 +1,266 @@
+"""Follows one worker from its start, through worker_init_fn and each batch, to its end."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from nbmem.faults import shield
+from nbmem.loaders.contents.batches import weigh, weigh_samples
+from nbmem.loaders.contents.failures import Fetch, bare_failure
+from nbmem.loaders.contents.frames import is_ours, stack_of
+from nbmem.loaders.contents.kinds import is_tensor
+from nbmem.loaders.contents.reach import reach
+from nbmem.loaders.contents.samples import plain_key
+from nbmem.loaders.worker import board
+from nbmem.loaders.worker.board import GIVEN, PAUSED, PLACE, STAGE, TURN
+from nbmem.loaders.worker.draws import DrawWatch
+from nbmem.loaders.worker.gauge import Gauge
+from nbmem.loaders.worker.mishaps import Mishaps
+from nbmem.loaders.worker.offsets import OffsetWatch
+from nbmem.loaders.worker.sentry import Sentry
+from nbmem.loaders.worker.streams import StreamWatch
+from nbmem.records.watch import Activity, Failure
+
+_WHAT = "looking inside a worker"
+_FAILURES = 20
+
+
+class Orders(NamedTuple):
+    compare: bool  # take digests of random generators and streams, to set beside other workers'
+    bulky: bool = False  # it inherits many Python objects, so that copied pages are worth counting
+    files: tuple[weakref.ref[Any], ...] = ()  # open files that it inherits
+    stem: str = ""  # of its board's files
+    worker: int = 0
+
+
+class Agent:
+    def __init__(self, orders: Orders) -> None:
+        self._orders = orders
+        self._board = board.Board(orders.stem)
+        self._slots = self._board.slots
+        self._sentry = Sentry(self._board)
+        self._mishaps = Mishaps(self._board, orders.worker)
+        self._gauge = Gauge([], copies=False)
+        self._draws: DrawWatch | None = None
+        self._stream: StreamWatch | None = None
+        self._offsets = OffsetWatch(orders.files)
+        self._tensors: list[object] = []
+        self._parts: tuple[object, object] = (None, None)  # the dataset and collate_fn
+        self._samples = self._failures = self._due = self._size = 0
+        self._marked = _marking_list(self._slots)
+
+    def initialize(self, function: Callable[[int], None] | None, worker: int) -> None:
+        self._slots[STAGE] = board.INIT
+        with shield(_WHAT):
+            self._prepare()
+        try:
+            if function is not None:
+                function(worker)
+        except BaseException as error:
+            self._failed(error, None)
+            _drop_own_frames(error)
+            raise
+
+    def _prepare(self) -> None:
+        from torch.utils.data import _DatasetKind, get_worker_info
+
+        self._sentry.start()
+        info: Any = get_worker_info()
+        self._board.log(("ready", info.seed, time.time()))
+        if self._orders.compare:
+            self._draws = DrawWatch()
+            if isinstance(info.dataset, sys.modules["torch"].utils.data.IterableDataset):
+                self._stream = StreamWatch(type(info))
+        kinds: Any = _DatasetKind
+        create = kinds.create_fetcher
+
+        def create_fetcher(kind: int, dataset: Any, batched: bool, collate_fn: Any, drop_last: bool) -> Any:
+            # Only the worker loop's own: a dataset may have a DataLoader inside it.
+            if sys._getframe(1).f_code.co_name != "_worker_loop":
+                return create(kind, dataset, batched, collate_fn, drop_last)
+            with shield(_WHAT):
+                self._begin_pass(dataset, collate_fn)
+            try:
+                fetcher = create(kind, dataset, batched, collate_fn, drop_last)
+            except BaseException as error:
+                self._failed(error, None)
+                _drop_own_frames(error)
+                raise
+            with shield(_WHAT):
+                self._follow(fetcher)
+            return fetcher
+
+        kinds.create_fetcher = staticmethod(create_fetcher)
+
+    def _begin_pass(self, dataset: object, collate_fn: object) -> None:
+        self._slots[GIVEN], self._parts = 0, (dataset, collate_fn)
+        if self._slots[TURN]:
+            self._report()
+            self._draws = self._stream = None
+            return
+        held = reach(dataset, collate_fn)
+        self._tensors = [value for _, value in held if is_tensor(value)]
+        self._gauge = Gauge(held, copies=self._orders.bulky)
+        self._sentry.held = held
+        if self._draws:
+            self._draws.begin(held)
+
+    def _follow(self, fetcher: Any) -> None:
+        fetch, collate, slots = fetcher.fetch, fetcher.collate_fn, self._slots
+        batched, iterable = fetcher.auto_collation, hasattr(fetcher, "dataset_iter")
+        marks = batched and (iterable or self._can_mark(fetcher.dataset))
+
+        def collate_fn(samples: Any) -> Any:
+            slots[STAGE] = board.COLLATE
+            if iterable and batched:
+                self._size = len(samples)
+            if self._stream is not None and self._stream.hungry:
+                with shield(_WHAT):
+                    self._stream.take(samples if batched else [samples])
+            return collate(samples)
+
+        def fetch_watched(indices: Any) -> Any:
+            if slots[PAUSED]:
+                return fetch(indices)
+            _attempt(self._begin_batch, indices, batched, iterable)
+            try:
+                batch = fetch(self._marked(indices) if marks and type(indices) is list else indices)
+            except BaseException as error:
+                self._failed(error, iterable)
+                _drop_own_frames(error)
+                raise
+            _attempt(self._end_batch, batch)
+            return batch
+
+        fetcher.fetch, fetcher.collate_fn = fetch_watched, collate_fn
+        slots[STAGE] = board.IDLE
+
+    def _can_mark(self, dataset: Any) -> bool:
+        """Whether the indices may be a marking list. A `__getitems__` of the user's own gets a plain one."""
+        from torch.utils.data import Subset
+
+        if not hasattr(type(dataset), "__getitems__"):
+            return True
+        if isinstance(dataset, Subset) and not self._slots[TURN]:
+            plain = Subset.__getitems__
+
+            def getitems(subset: Any, indices: Any) -> Any:
+                last = type(indices) is list and not hasattr(type(subset.dataset), "__getitems__")
+                return plain(subset, self._marked(indices) if last else indices)
+
+            Subset.__getitems__ = getitems  # type: ignore[method-assign,assignment]
+        return False
+
+    def _begin_batch(self, indices: Any, batched: bool, iterable: bool) -> None:
+        slots = self._slots
+        if slots[TURN] >= self._due:
+            self._report()
+        listed = list(indices) if batched else [indices]
+        if not iterable:
+            plain = set(map(type, listed)) <= {int}
+            self._board.post(board.KEYS, listed if plain else [plain_key(key) for key in listed])
+        self._size = len(listed)
+        self._offsets.mark()
+        slots[TURN] += 1
+        slots[PLACE] = 0 if self._size == 1 else -1
+        slots[STAGE] = board.SAMPLE
+
+    def _end_batch(self, batch: object) -> None:
+        slots = self._slots
+        slots[GIVEN] += self._size
+        self._samples += self._size
+        if slots[TURN] >= self._due:
+            self._board.log(weigh(batch, self._tensors))
+        if self._draws is not None:
+            self._draws.look()
+        self._check_offsets()
+        self._mishaps.sending(batch)
+        slots[STAGE] = board.IDLE
+
+    def _check_offsets(self) -> None:
+        for path, name in self._offsets.moved(*self._parts):
+            self._board.log(("shared", path, name))
+
+    def _report(self) -> None:
+        """At ever longer intervals, so that the cost and the log stay small however long the run is."""
+        turn = self._slots[TURN]
+        self._due = turn + 1 + turn // 4
+        if reading := self._gauge.read(turn, self._samples):
+            self._board.log(reading)
+        if self._draws is not None and (draws := self._draws.news()):
+            self._board.log(("draws", draws))
+        if self._stream is not None and (stream := self._stream.news()):
+            self._board.log(stream)
+
+    def leave(self) -> None:
+        if not self._slots[PAUSED]:
+            self._report()
+
+    def _failed(self, error: BaseException, iterable: bool | None) -> None:
+        """`iterable` is None before the first batch."""
+        with shield(_WHAT):
+            if not isinstance(error, Exception):
+                stack = stack_of(traceback.walk_tb(error.__traceback__))
+                self._sentry.post(Activity(board.STAGES[self._slots[STAGE]], stack=stack))
+                return
+            if iterable and isinstance(error, StopIteration):
+                if self._stream is not None:
+                    self._stream.ended = True
+                self._report()
+            elif self._failures < _FAILURES:
+                self._failures += 1
+                self._check_offsets()
+                with self._mishaps.spare_descriptors():
+                    found = self._failure(error)
+                self._board.log(
+                    dataclasses.replace(found, worker=self._orders.worker, turn=self._slots[TURN])
+                )
+            self._slots[STAGE] = board.IDLE
+
+    def _failure(self, error: Exception) -> Failure:
+        fetch = Fetch.of(error) if self._slots[STAGE] != board.INIT else None
+        if fetch is None:
+            return bare_failure("init", error)
+        place = self._slots[PLACE]
+        found = fetch.failure(error, None if place < 0 else place, self._slots[GIVEN])
+        if found.stage == "collate" and found.flaw is None:
+            self._board.log(weigh_samples(fetch.samples))
+        return found
+
+
+def _attempt(action: Callable[..., None], *args: object) -> None:
+    """Under `shield`, which is entered only on a fault, as this runs for every batch."""
+    try:
+        action(*args)
+    except Exception:
+        with shield(_WHAT):
+            raise
+
+
+def _marking_list(slots: memoryview) -> type[list[Any]]:
+    class Indices(list[Any]):
+        """A batch's indices, which note on the board how far they have been read."""
+
+        def __iter__(self) -> Iterator[Any]:
+            for slots[PLACE], index in enumerate(list.__iter__(self)):
+                yield index
+
+    return Indices
+
+
+def _drop_own_frames(error: BaseException) -> None:
+    """Leave the traceback that torch sends to the kernel as it would have been."""
+    kept, link = [], error.__traceback__
+    while link is not None:
+        if not is_ours(link.tb_frame.f_code.co_filename):
+            kept.append(link)
+        link = link.tb_next
+    for outer, inner in zip(kept, [*kept[1:], None], strict=False):
+        outer.tb_next = inner
+    error.__traceback__ = kept[0] if kept else None
