@@ -1,0 +1,76 @@
+"""Where journals are, and whose each is."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+
+from nbmem.host import family
+from nbmem.host.state import state_folder
+
+_KEPT_FILES, _KEPT_SECONDS = 50, 14 * 24 * 3600
+
+
+def folder() -> Path:
+    return state_folder() / "journal"
+
+
+@functools.cache
+def _first_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        return ""
+
+
+def this_notebook() -> str:
+    """What stays the same across a restart: the notebook's path, or else the folder that it started in."""
+    start = _first_folder()
+    named = vars(sys.modules["__main__"]).get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME")
+    if type(named) is str and named:
+        return named
+    return f"{'a kernel' if 'ipykernel' in sys.modules else 'a terminal'} in {start}"
+
+
+def prefix(notebook: str) -> str:
+    return hashlib.sha256(notebook.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def new_path(notebook: str) -> Path:
+    return folder() / f"{prefix(notebook)}-{os.urandom(6).hex()}.json"
+
+
+def this_kernel() -> dict[str, object]:
+    return {"host": socket.gethostname(), "pid": os.getpid(), "birth": family.birth(os.getpid())}
+
+
+def files() -> list[tuple[float, Path]]:
+    """(modified, path) of every journal and draft, newest first."""
+    found = []
+    with contextlib.suppress(OSError), os.scandir(folder()) as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                if entry.name.endswith((".json", ".json.part")) and entry.is_file(follow_symlinks=False):
+                    found.append((entry.stat().st_mtime, Path(entry.path)))
+    return sorted(found, reverse=True)
+
+
+def prune() -> None:
+    """A live kernel's journal may go too: it is written again by the next cell."""
+    for rank, (modified, path) in enumerate(files()):
+        if rank >= _KEPT_FILES or time.time() - modified > _KEPT_SECONDS:
+            remove(path)
+
+
+def remove(path: Path) -> bool:
+    try:
+        path.unlink()
+    except OSError:
+        return False
+    return True

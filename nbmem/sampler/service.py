@@ -1,0 +1,185 @@
+"""Keeps the sidecar up for exactly as long as something needs it."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import weakref
+from collections.abc import Callable
+
+from nbmem.faults import shield
+from nbmem.records.settings import Settings
+from nbmem.records.sheet import Sheet
+from nbmem.records.tensors import TensorRow
+from nbmem.sampler.board import Board
+from nbmem.sampler.feed import Feed
+from nbmem.sampler.follower import Follower
+from nbmem.sampler.guard import Levels, Tripwire
+from nbmem.sampler.link import Link
+from nbmem.sampler.sampling import Sampling
+from nbmem.scope import Scope
+
+_samplers: weakref.WeakSet[Sampler] = weakref.WeakSet()
+
+
+class Sampler:
+    """One for a kernel or a `track()` block. Without a sidecar, its thread's samples are the timeline."""
+
+    def __init__(self, settings: Callable[[], Settings]) -> None:
+        self._settings = settings
+        self._reasons: set[str] = set()
+        self._levels: Levels | None = None
+        self._link: Link | None = None
+        self._follower: Follower | None = None
+        self._current: Sampling | None = None
+        self._tripwire: Tripwire | None = None
+        self._feed = Feed()
+        _samplers.add(self)
+
+    def hold(self, reason: str) -> None:
+        """Keep the sidecar up between cells."""
+        self._reasons.add(reason)
+        self._connect()
+
+    def release(self, reason: str) -> None:
+        self._reasons.discard(reason)
+        if not self._reasons and self._current is None:
+            self._disconnect()
+
+    def close(self) -> None:
+        self._reasons.clear()
+        self._levels = None
+        self._rest()
+
+    @property
+    def guarded(self) -> bool:
+        return self._levels is not None
+
+    def guard(self, limit: int | float | None) -> Sheet:
+        """Arm the guard at bytes, a fraction of the tightest limit, or None for the default."""
+        levels = self._levels = Levels.of(limit)
+        self.hold("guard")
+        if self._link is None or not self._link.await_start():
+            self.unguard()
+            return Sheet("The guard is off: its sidecar process could not be started.")
+        self._set_tripwire(self._current)
+        return levels.sheet()
+
+    def unguard(self) -> None:
+        self._levels = None
+        self._set_tripwire(None)
+        self.release("guard")
+
+    def begin(self, scope: Scope, label: str, source: str, *, detail: bool) -> Sampling:
+        if self._current is not None:  # an interrupt kept its `stop` from being called
+            self._current.stop()
+        try:
+            link = self._connect()
+            if link:
+                link.await_start()
+            board = link.board if link else None
+            sampling = Sampling(scope, board, self._feed.between_statements, self._ended, detail=detail)
+            self._current, closely = sampling, detail or self.guarded
+            if link:
+                link.board.tick = 10 if closely else 20
+                self._post(link.board, sampling, label, source, journal=scope.notebook)
+                link.wake()
+            with shield("following the running line"):
+                self._follower = self._follower or Follower(self._look)
+                self._follower.follow(0.02 if closely else 0.05)
+        except BaseException:
+            self._rest()
+            raise
+        return sampling
+
+    def remember(self, rows: tuple[TensorRow, ...]) -> None:
+        """Store the largest holders, for the journal."""
+        self._feed.remember(self._link.board if self._link else None, rows)
+
+    def _post(self, board: Board, sampling: Sampling, label: str, source: str, *, journal: bool) -> None:
+        board.line, board.resident_before = 0, sampling.resident_before
+        with shield("the journal"):
+            if journal and self._settings().journal:
+                self._feed.post(board, sampling, label, source)
+            else:
+                self._feed.withdraw(board)
+        self._set_tripwire(sampling)
+        board.began = sampling.began
+
+    def _set_tripwire(self, sampling: Sampling | None) -> None:
+        if self._tripwire:
+            self._tripwire.remove()
+        self._tripwire = None
+        if self._levels and sampling and sampling.board and sampling.scope:
+            self._tripwire = Tripwire(
+                self._levels, sampling.board, sampling.scope, sampling.began, sampling.free_before
+            )
+            self._tripwire.install()
+
+    def _look(self) -> None:
+        sampling, tripwire, link = self._current, self._tripwire, self._link
+        if sampling:
+            sampling.look()
+            if tripwire:
+                tripwire.relay()
+            if link:
+                link.revive()
+            self._feed.meanwhile(sampling)
+
+    def _ended(self, sampling: Sampling) -> None:
+        if self._current is sampling:
+            self._rest()
+
+    def _rest(self) -> None:
+        try:
+            if self._link:
+                self._link.board.began = 0
+            if self._follower:
+                self._follower.rest()
+            self._set_tripwire(None)
+        finally:
+            self._current = None
+            if not self._reasons:
+                self._disconnect()
+
+    def _connect(self) -> Link | None:
+        with shield("the sidecar, so the timeline may have gaps and there is no journal or guard"):
+            self._link = self._link or Link()
+            self._link.revive()
+        return self._link
+
+    def _disconnect(self) -> None:
+        link, self._link = self._link, None
+        try:
+            if link:
+                link.close()
+        finally:
+            self._feed.withdraw(None)
+            if self._follower:
+                self._follower.end()
+            self._follower = None
+
+    def _disown(self) -> None:
+        """In a forked child. It starts a sidecar of its own if it ever begins a sampling."""
+        if self._link:
+            self._link.disown()
+        if self._current:
+            self._current.disown()
+        self._link = self._follower = self._current = self._tripwire = self._levels = None
+        self._feed = Feed()
+        self._reasons.clear()
+
+
+@atexit.register
+def _close_all() -> None:
+    for sampler in list(_samplers):
+        sampler.close()
+
+
+def _disown_all() -> None:
+    for sampler in list(_samplers):
+        sampler._disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)
