@@ -1,0 +1,1 @@
+"""Samples that are wrong or cannot be delivered."""

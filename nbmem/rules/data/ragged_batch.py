@@ -1,0 +1,98 @@
+"""Samples in one batch differ in shape or length, so they cannot be stacked.
+
+Either the field varies by nature, as text and boxes do, and needs a `collate_fn` that pads; or a few
+samples are odd, such as a grey image among colour ones. `%%dlprobe` names the field and the sample.
+
+Example::
+
+    %%dlprobe
+    import torch
+    from torch.utils.data import DataLoader
+
+    sentences = [torch.arange(length) for length in (3, 5, 4, 6)]
+    batches = list(DataLoader(sentences, batch_size=4))
+
+Use instead::
+
+    %%dlprobe
+    import torch
+    from torch.nn.utils.rnn import pad_sequence
+    from torch.utils.data import DataLoader
+
+    sentences = [torch.arange(length) for length in (3, 5, 4, 6)]
+    batches = list(DataLoader(sentences, batch_size=4, collate_fn=lambda rows: pad_sequence(rows, True)))
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from nbmem.records.evidence import Evidence
+from nbmem.records.finding import Finding
+from nbmem.rules.data._failures import COLLATING, failures_of, gravity
+from nbmem.rules.rule import Rule, Sighting, Sign
+from nbmem.rules.workers._telling import is_known, probing, sample_words
+
+RULE = Rule("ragged-batch", "error")
+
+_PAD = (
+    "Pass a `collate_fn` that pads this field (`torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)`) "
+    "or leaves it as a list."
+)
+
+
+@RULE.check
+def check(evidence: Evidence) -> Iterator[Finding]:
+    for loader, failure, _ in failures_of(evidence, "ragged"):
+        flaw = failure.flaw
+        assert flaw is not None
+        rest = f"{flaw.usual} in another" if flaw.varied else f"{flaw.usual} in the rest"
+        yield RULE.finding(
+            flaw.path,
+            f"`{flaw.path}` has {flaw.kind} {flaw.found} in "
+            f"{sample_words(loader, failure.sample, failure.keys)}, but {rest} of its batch, so they cannot "
+            "be stacked.",
+            _fix(flaw.found, flaw.usual),
+            severity=gravity(loader),
+        )
+
+
+def _fix(one: str, other: str) -> str:
+    first, second = ([int(number) for number in re.findall(r"\d+", shape)] for shape in (one, other))
+    if {len(first), len(second)} <= {2, 3} and 3 in (len(first), len(second)):
+        sides = [[side for side in shape if side > 4] for shape in (first, second)]
+        if len(sides[0]) == len(sides[1]) == 2:
+            if sides[0] == sides[1]:
+                return 'The images differ in their channels. Open each with `.convert("RGB")`.'
+            return "Resize or crop to one size, as with `Resize((h, w))`. `Resize(n)` keeps the aspect ratio."
+    return f"{_PAD} If it should always have one size, mend the odd samples."
+
+
+_STACKING = (
+    r"stack expects each tensor to be equal size, but got (?P<one>\[[\d,\s]{0,80}\]) at entry \d{1,9} "
+    r"and (?P<other>\[[\d,\s]{0,80}\])"
+)
+
+
+@RULE.reads(
+    Sign(_STACKING, near=COLLATING),
+    Sign(_STACKING, unless=r'File "|Cell In|Traceback'),  # the last line, pasted alone
+    Sign(r"each element in list of batch should be of equal size"),
+    Sign(r"Trying to resize storage that is not resizable", near=COLLATING),
+    Sign(
+        r"Sizes of tensors must match except in dimension 0|inconsistent tensor sizes",
+        near=r"default_collate",
+    ),
+    Sign(r"Unable to create tensor, you should probably activate truncation and/or padding", near=COLLATING),
+)
+def read(sighting: Sighting) -> Finding | None:
+    if is_known(sighting):
+        return None
+    one, other = sighting.groups.get("one", ""), sighting.groups.get("other", "")
+    sizes = f" ({one} and {other})" if one else ""
+    return RULE.finding(
+        "sample",
+        f"Samples in one batch differ in size{sizes}, so they cannot be stacked.",
+        f"{_fix(one, other)} {probing(sighting, 'names the field and the sample')}",
+    )

@@ -1,0 +1,118 @@
+"""A sample holds something that cannot be put into a batch.
+
+The default `collate_fn` takes tensors, numeric arrays, numbers and strings, in lists, tuples and dicts
+with the same keys. It refuses None, images and other objects, arrays of objects or text, and flipped
+numpy views. `%%dlprobe` names the field and the sample.
+
+Example::
+
+    %%dlprobe
+    from torch.utils.data import DataLoader
+
+    rows = [{"age": 31}, {"age": None}, {"age": 45}]
+    batches = list(DataLoader(rows, batch_size=3))
+
+Use instead::
+
+    %%dlprobe
+    from torch.utils.data import DataLoader
+
+    rows = [{"age": 31}, {"age": None}, {"age": 45}]
+    batches = list(DataLoader([row for row in rows if row["age"] is not None], batch_size=3))
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbmem.records.evidence import Evidence
+from nbmem.records.finding import Finding
+from nbmem.records.watch import Flaw
+from nbmem.rules.data._failures import COLLATING, error_words, failures_of, gravity
+from nbmem.rules.rule import Rule, Sighting, Sign
+from nbmem.rules.workers._telling import batch_words, capital, is_known, probing, sample_path, sample_words
+
+RULE = Rule("uncollatable-sample", "error")
+
+_WHAT = {
+    "none": "is None",
+    "type": "is a `{found}`",
+    "mixed": "is a `{found}` rather than a `{usual}`",
+    "keys": "is missing",
+    "dtype": "is an array of dtype `{found}`",
+    "stride": "is a flipped numpy view",
+}
+_FIXES = {
+    "none": "Leave such samples out when the dataset is built, or give the field a value. A `__getitem__` "
+    "that swallows an exception returns None.",
+    "type": "Return a tensor, array, number or string in its place, or pass a `collate_fn` that handles it.",
+    "mixed": "Give the field one type in every sample.",
+    "keys": "Give every sample the same keys, or pass a `collate_fn` that allows for missing ones.",
+    "dtype": 'Convert it to numbers (`.astype("float32")`), or to a list of strings (`.tolist()`).',
+    "stride": "Return `np.ascontiguousarray(array)` after the flip.",
+}
+_TO_TENSOR = "Convert it in the dataset, with `transforms.ToTensor()` or `np.array(image)`."
+
+
+@RULE.check
+def check(evidence: Evidence) -> Iterator[Finding]:
+    for loader, failure, others in failures_of(evidence, "uncollatable"):
+        flaw = failure.flaw
+        if flaw is None:
+            path = loader.path(".collate_fn")
+            message = f"`{path}` refused the samples{batch_words(failure.keys)}: {error_words(failure)}."
+            fix = "Change what the dataset returns, or pass a `collate_fn` that handles it."
+            yield RULE.finding(path, message, fix, severity=gravity(loader))
+            continue
+        what = _WHAT[flaw.kind].format(found=flaw.found, usual=flaw.usual)
+        where = sample_words(loader, failure.sample, failure.keys)
+        subject = f"{capital(where)} {what}" if flaw.path == "sample" else f"`{flaw.path}` {what} in {where}"
+        everywhere = flaw.kind in ("type", "dtype") and not flaw.usual
+        yield RULE.finding(
+            flaw.path
+            if everywhere
+            else sample_path(loader, failure.sample) + flaw.path.removeprefix("sample"),
+            f"{subject}, which cannot be put into a batch.{'' if everywhere else others}",
+            _fix(flaw),
+            severity=gravity(loader),
+        )
+
+
+def _fix(flaw: Flaw) -> str:
+    return _TO_TENSOR if flaw.found.startswith("PIL.") else _FIXES[flaw.kind]
+
+
+_REFUSAL = r"batch must contain tensors, (?:numpy arrays, )?numbers, dicts or lists; found "
+
+
+@RULE.reads(
+    Sign(_REFUSAL + r"<class '(?P<type>[\w.]{1,200})'>"),
+    Sign(_REFUSAL + r"(?P<dtype>object|[<>|]?[US]\d{1,9})"),
+    Sign(r"(?P<stride>stride)s? (?:in the|of a) given numpy array (?:is|are) negative", near=COLLATING),
+    Sign(
+        r"'NoneType' object (?:has no attribute|is not subscriptable|is not iterable)|dtype of NoneType"
+        r"|but got NoneType|not '?NoneType|object of type 'NoneType' has no len",
+        near=r"collate\.py",
+    ),
+    Sign(
+        r"expected Tensor as element \d{1,9} in argument 0, but got (?P<mixed>[\w.]{1,80})",
+        near=r"collate\.py",
+    ),
+    Sign(r"'(?P<mixed>[\w.]{1,80})' object has no attribute 'numel'", near=r"collate\.py"),
+    Sign(r"KeyError: (?P<keys>'[^'\n]{1,80}')", near=r"collate\.py.{0,300}?d\[key\] for d in batch"),
+)
+def read(sighting: Sighting) -> Finding | None:
+    if is_known(sighting):
+        return None
+    kind, found = next(iter(sighting.groups.items()), ("none", ""))
+    kind = "none" if found == "NoneType" else kind
+    what = {
+        "mixed": f"A field is a `{found}` in some samples and a tensor in others",
+        "keys": f"Some samples lack the key `{found}`",
+    }.get(kind) or f"A sample, or one of its fields, {_WHAT[kind].format(found=found)}"
+    fix = _TO_TENSOR if found.startswith("PIL.") else _FIXES[kind]
+    return RULE.finding(
+        "sample",
+        f"{what}, which the default `collate_fn` cannot put into a batch.",
+        f"{fix} {probing(sighting, 'names the field and the sample')}",
+    )

@@ -1,0 +1,39 @@
+"""Runs the rules."""
+
+from __future__ import annotations
+
+from nbmem.faults import shield
+from nbmem.records.evidence import Evidence
+from nbmem.records.finding import Finding
+from nbmem.rules.catalogue import catalogue
+from nbmem.rules.ranking import Lead, ranked
+
+
+def judge(evidence: Evidence) -> tuple[Finding, ...]:
+    """Every finding that the evidence supports, gravest first and a cause before its effects."""
+    leads: list[Lead] = []
+    for name, entry in catalogue().items():
+        if name not in evidence.settings.ignore:
+            with shield(f"the rule {name}"):
+                for check in entry.rule.checks:
+                    leads += map(Lead, check(evidence))
+    with shield("reading the error"):
+        if evidence.failure is not None:
+            leads = _with_signs(evidence, evidence.failure.text, leads)
+        # A worker that could not start says why only on its own standard error.
+        last_words = "\n".join(ended.stderr for loader in evidence.loaders for ended in loader.exits)
+        leads = _with_signs(evidence, last_words, leads, family="launch")
+    return tuple(ranked(leads))
+
+
+def _with_signs(evidence: Evidence, text: str, leads: list[Lead], family: str | None = None) -> list[Lead]:
+    if not text.strip():
+        return leads
+    from nbmem.rules.reading.search import Search  # most cells do not fail
+
+    # A forecast does not explain the error at hand, so its rule is still asked, and then replaces it.
+    skip = {lead.finding.rule for lead in leads if not lead.finding.predicted}
+    skip |= {name for name, entry in catalogue().items() if family not in (None, entry.family)}
+    read = Search(evidence, skip=skip).through([text])
+    explained = {lead.finding.rule for lead in read}
+    return [lead for lead in leads if lead.finding.rule not in explained] + read

@@ -1,0 +1,1 @@
+"""Workers that cannot start."""

@@ -1,0 +1,89 @@
+"""A forked worker uses the GPU.
+
+CUDA cannot be used in a process forked from one that had started it. Starting CUDA before the workers
+is fine. The fault is a dataset or `collate_fn` that holds GPU tensors, or moves samples to the GPU.
+
+Example::
+
+    import torch
+    from torch.utils.data import DataLoader, TensorDataset
+
+    loader = DataLoader(TensorDataset(torch.ones(8, 2, device="cuda")), num_workers=1)
+    for (batch,) in loader:
+        pass
+
+Use instead::
+
+    import torch
+    from torch.utils.data import DataLoader, TensorDataset
+
+    loader = DataLoader(TensorDataset(torch.ones(8, 2)), num_workers=1)
+    for (batch,) in loader:
+        batch = batch.to("cuda")
+
+Error text::
+
+    RuntimeError: Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing,
+    you must use the 'spawn' start method
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbmem.records.evidence import Evidence
+from nbmem.records.finding import Finding
+from nbmem.rules.rule import Rule, Sighting, Sign
+
+RULE = Rule("cuda-in-forked-worker", "error", needs=("fork", "cuda"))
+
+_IN_WORKER = r"DataLoader worker|_worker_loop"
+_ABORTED = "CUDA error: initialization error"
+_LAUNCHER = ("notebook_launcher", "start_processes", "ddp_notebook", "ddp_fork")
+
+
+@RULE.check
+def check(evidence: Evidence) -> Iterator[Finding]:
+    for loader in evidence.loaders:
+        if loader.start_method == "fork" and any(_ABORTED in ended.stderr for ended in loader.exits):
+            yield _aborted(loader.name)
+
+
+@RULE.reads(Sign(rf"terminate called after throwing.{{0,120}}?{_ABORTED}"))
+def read_abort(sighting: Sighting) -> Finding:
+    return _aborted("worker")
+
+
+def _aborted(culprit: str) -> Finding:
+    return RULE.finding(
+        culprit,
+        "A forked worker aborted inside CUDA, which cannot be used there. That happens when it frees a GPU "
+        "tensor that it inherited, such as one in a reference cycle.",
+        'Call `gc.collect()` before the loop, or pass `multiprocessing_context="forkserver"`.',
+    )
+
+
+# GPU tensors in a dataset are no finding until they are used: a collator often holds an idle model.
+@RULE.reads(
+    Sign(r"Cannot re-initialize (?P<device>CUDA|XPU) in forked subprocess"),
+    Sign(r"(?P<device>CUDA) (?:driver |runtime )?error(?: \(3\))? ?: initialization error", near=_IN_WORKER),
+    Sign(r"(?P<device>cuda)ErrorInitializationError", near=_IN_WORKER),
+)
+def read(sighting: Sighting) -> Finding:
+    device = sighting.groups["device"].upper()
+    cause = f"{device} cannot be used in a process that was forked after {device} had started."
+    if "DataLoader worker" not in sighting.context and any(word in sighting.context for word in _LAUNCHER):
+        return RULE.finding(
+            "launcher",
+            f"The training processes were forked from one that had already used the GPU. {cause}",
+            "Restart the kernel, and keep everything that touches the GPU inside the launched function.",
+        )
+    held = [pair for launch in sighting.evidence.launches for pair in launch.device_tensors]
+    what = f"`{held[0][0]}` is on {held[0][1]}" if held else "The dataset or `collate_fn` uses the GPU"
+    return RULE.finding(
+        held[0][0] if held else "dataset",
+        f"{what}, inside a worker. {cause}",
+        "Keep the dataset and `collate_fn` on the CPU, and move each batch in the training loop. If workers "
+        'must use the GPU, pass `multiprocessing_context="spawn"`'
+        + (" with `%spawnfix on`." if sighting.evidence.notebook else "."),
+    )

@@ -1,0 +1,97 @@
+"""A lambda, or a function or class defined inside a function, cannot be sent to workers.
+
+Spawn and forkserver workers receive the dataset, `collate_fn` and `worker_init_fn` by pickle, which
+sends a function as its importable name. These have none. In a notebook, a plain `def` is not enough
+either: use `%spawnfix on`, or something that can be imported. Under fork, `%%dlprobe` gives this as
+a note.
+
+Example::
+
+    import torch
+    from torch.utils.data import DataLoader
+
+    loader = DataLoader(list(torch.ones(8, 2)), batch_size=4, num_workers=1,
+                        collate_fn=lambda rows: torch.stack(rows, dim=1),
+                        multiprocessing_context="spawn")
+    list(loader)
+
+Use instead::
+
+    import functools
+    import torch
+    from torch.utils.data import DataLoader
+
+    loader = DataLoader(list(torch.ones(8, 2)), batch_size=4, num_workers=1,
+                        collate_fn=functools.partial(torch.stack, dim=1),
+                        multiprocessing_context="spawn")
+    list(loader)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbmem.records.evidence import Evidence
+from nbmem.records.finding import Finding
+from nbmem.records.launch import LaunchEvidence, StrandedCode
+from nbmem.rules.launch._travel import (
+    ANY_FRAME,
+    SPAWNFIX,
+    describe,
+    each_or_note,
+    notebook_or_script,
+    while_launching,
+    workers,
+)
+from nbmem.rules.rule import Rule, Sighting, Sign
+
+RULE = Rule("unpicklable-callable", "error")
+
+_IN_NOTEBOOK = (
+    f"{SPAWNFIX} (or define it at the top level of a .py file, and bind arguments with `functools.partial`)"
+)
+_IN_SCRIPT = "Define it at the top level of the file, and bind arguments with `functools.partial`."
+_QUALNAME = r"(?P<name>[\w.<>]{0,200}?(?:<locals>[\w.<>]{1,200}?|<lambda>))"
+_WORDINGS = (
+    r"Can't (?:pickle|get) local object '(?P<name>[\w.<>]{1,300})'",
+    rf"Can't (?:pickle|get) (?:local object )?<function {_QUALNAME} at 0x",
+    rf"Can't (?:pickle|get) (?:local object )?<class '{_QUALNAME}'>",
+)
+
+
+@RULE.check
+def check(evidence: Evidence) -> Iterator[Finding]:
+    fix = _IN_SCRIPT if evidence.notebook is False else _IN_NOTEBOOK
+    for launch in evidence.launches:
+        nameless = [code for code in launch.stranded if code.why in ("lambda", "local", "unnamed")]
+        yield from each_or_note(
+            RULE, launch, [(code.path, _what(code), _why(launch, code), fix) for code in nameless]
+        )
+
+
+def _what(code: StrandedCode) -> str:
+    outer, inside, _ = code.name.rpartition(".<locals>")
+    return describe(code) + (f", inside `{outer}`" if inside else "")
+
+
+def _why(launch: LaunchEvidence, code: StrandedCode) -> str:
+    lacks = (
+        f"`{code.module}` has nothing called `{code.name}`"
+        if code.why == "unnamed"
+        else "this has none that can be imported"
+    )
+    return f"{workers(launch)} are sent only the names of functions and classes, and {lacks}."
+
+
+@RULE.reads(*map(while_launching, _WORDINGS), *(Sign(wording, unless=ANY_FRAME) for wording in _WORDINGS))
+def read(sighting: Sighting) -> Finding:
+    name = sighting.groups["name"]
+    outer, inside, inner = name.rpartition(".<locals>.")
+    what = "A lambda" if inner.endswith("<lambda>") else f"`{inner}`"
+    return RULE.finding(
+        name,
+        what + (f", defined inside `{outer}`," if inside else "") + " could not be sent to a worker: pickle "
+        "sends only importable names. Look in the dataset, its transforms, `collate_fn` and "
+        "`worker_init_fn`.",
+        notebook_or_script(sighting, _IN_NOTEBOOK, _IN_SCRIPT),
+    )

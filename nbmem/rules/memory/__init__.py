@@ -1,0 +1,1 @@
+"""Memory that stays, or runs out."""

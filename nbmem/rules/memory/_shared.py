@@ -1,0 +1,51 @@
+"""What the memory rules have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nbmem.records.evidence import Evidence
+from nbmem.records.memory import Holding, MemoryEvidence, Origin
+
+_SHARE = 50  # waste below a fiftieth of the memory in use is not worth a finding
+_NOTHING = MemoryEvidence()
+
+
+def memory(evidence: Evidence) -> MemoryEvidence:
+    return evidence.memory or _NOTHING
+
+
+def least_waste(evidence: Evidence) -> int:
+    return max(evidence.settings.waste_bytes, memory(evidence).in_use // _SHARE, 1)
+
+
+def wasted_by(evidence: Evidence, origin: Origin) -> list[Holding]:
+    """The holdings of one origin, largest first, if together they are worth a finding."""
+    held = [holding for holding in memory(evidence).holdings if holding.origin == origin]
+    return held if total(held) >= least_waste(evidence) else []
+
+
+def total(holdings: Sequence[Holding]) -> int:
+    return sum(holding.bytes for holding in holdings)
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    """`a`, `b` and 2 more."""
+    unique = list(dict.fromkeys(names))
+    parts = [f"`{name}`" for name in unique[:most]]
+    if len(unique) > most:
+        parts.append(f"{len(unique) - most} more")
+    return parts[0] if len(parts) == 1 else f"{', '.join(parts[:-1])} and {parts[-1]}"
+
+
+def container(holder: str) -> str:
+    """`history['val']` for `history['val'][*]`."""
+    return holder.removesuffix("[*]")
+
+
+def freed_by(evidence: Evidence, call: str) -> str:
+    return f"`%memfree` or `{call}`" if evidence.notebook else f"`{call}`"
+
+
+def made_on(line: int | None) -> str:
+    return "" if line is None else f" (made on line {line})"

@@ -1,0 +1,94 @@
+"""The figures of a failed allocation, from its message and, where that is silent, from the machine."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from dataclasses import dataclass
+
+from nbmem.records.evidence import Evidence
+from nbmem.rules.rule import Sighting
+
+_AMOUNT = r"(\d{1,24}(?:\.\d{0,3})?)([KMGTPE]i?B|bytes)"
+_DEVICES = {"hip": "cuda", "cu": "cuda", "allocationondevice": "cuda", "invalidbuffer": "mps"}
+_DEVICES |= dict.fromkeys(("ur", "pi", "ze"), "xpu")
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """Sizes are bytes; None is unknown."""
+
+    device: str
+    asked: int | None = None
+    free: int | None = None
+    total: int | None = None
+    allocated: int | None = None
+    fragmented: int | None = None  # torch empties its cache before giving up, so what stays reserved is split
+    limit: str | None = None  # the kind of the host's tightest limit
+
+    @property
+    def outside(self) -> int | None:
+        if self.total is None or self.free is None or self.allocated is None or self.fragmented is None:
+            return None
+        return self.total - self.free - self.allocated - self.fragmented
+
+
+def shortage(sighting: Sighting) -> Shortage:
+    kind = sighting.groups.get("device", "cpu").lower().replace(" ", "")
+    kind = _DEVICES.get(kind, kind)
+    # Without white space, wrapped and run-together messages read alike.
+    whole, sign = ("".join(text.split()) for text in (sighting.context, sighting.text))
+    starts = [found.start() for found in re.finditer(re.escape(sign), whole)]
+    words = max((whole[start : start + 700] for start in starts[:8]), key=_count_amounts, default=whole)
+    index = re.search(r"(?:GPU|NPU)(\d{1,3})(?:;|has)", words)
+    allocated = _amount(words, "{}isallocatedbyPyTorch", "{}alreadyallocated", "MPSallocated:{}")
+    reserved = _amount(words, "{}reservedintotal")
+    fragmented = _amount(words, "{}isreservedbyPyTorchbutunallocated", "{}cached")
+    if reserved is not None and allocated is not None:
+        fragmented = reserved - allocated
+    total = _amount(words, "totalcapaci?ty?of{}", "{}totalcapacity", "maxallowed:{}")
+    free = _amount(words, "{}(?:is)?free")
+    if (other := _amount(words, "otherallocations:{}")) is not None and total and allocated is not None:
+        free = max(0, total - allocated - other)
+    asked = _amount(words, "(?:Triedto|Unableto|Failedto)allocate{}", "buffersize:{}", "Requested:{}")
+    stated = Shortage(
+        f"{kind}:{index[1]}" if index and kind != "cpu" else kind, asked, free, total, allocated, fragmented
+    )
+    return _completed(stated, sighting.evidence)
+
+
+def _count_amounts(words: str) -> int:
+    return len(re.findall(_AMOUNT, words))
+
+
+def _amount(words: str, *forms: str) -> int | None:
+    for form in forms:
+        if found := re.search(form.format(_AMOUNT), words, re.IGNORECASE):
+            # torch counts in powers of 1024 even where it writes GB.
+            return int(float(found[1]) * 1024 ** "bkmgtpe".index(found[2][0].lower()))
+    return None
+
+
+def _completed(stated: Shortage, evidence: Evidence) -> Shortage:
+    """The message's figures stand, since they date from the failure and the machine's from after it."""
+    if stated.device == "cpu" and (limits := evidence.limits) is not None:
+        return dataclasses.replace(
+            stated, free=limits.memory_free, total=limits.memory_limit, limit=limits.memory_kind
+        )
+    devices = [
+        each
+        for each in evidence.accelerators
+        if stated.device in (each.device, each.device.partition(":")[0])
+    ]
+    if len(devices) != 1 or stated.free is not None:
+        return stated
+    live = devices[0]
+    spare = None if live.reserved is None or live.allocated is None else live.reserved - live.allocated
+    return Shortage(
+        live.device,
+        stated.asked,
+        live.free,
+        live.total,
+        live.allocated,
+        spare if live.fragmented is None else live.fragmented,
+    )

@@ -1,0 +1,71 @@
+"""Memory has been freed, but the allocator has not returned it.
+
+glibc keeps freed blocks that lie between blocks still in use, and torch keeps a GPU's freed blocks
+for its next tensors. This process can reuse them, so it is no leak, but the system and other
+processes still count them as taken.
+
+Example::
+
+    %memtrack on
+    # %%
+    import torch
+    chunks, summaries = [], []
+    for step in range(1500):
+        chunks.append(torch.ones(16384))
+        summaries.append(chunks[-1][:300].clone())
+    # %%
+    del chunks
+
+Use instead::
+
+    %memtrack on
+    # %%
+    import torch
+    chunks, summaries = [], []
+    for step in range(1500):
+        chunks.append(torch.ones(16384))
+        summaries.append(chunks[-1][:300].clone())
+    # %%
+    del chunks
+    %memfree
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbmem.records.evidence import Evidence
+from nbmem.records.finding import Finding
+from nbmem.records.memory import Slack
+from nbmem.rules.memory._shared import freed_by, least_waste, memory
+from nbmem.rules.rule import Rule
+from nbmem.units import size
+
+RULE = Rule("allocator-retention", "note", needs=("linux",))
+
+
+@RULE.check
+def check(evidence: Evidence) -> Iterator[Finding]:
+    for slack in memory(evidence).slack:
+        if _is_surprising(slack, least_waste(evidence)):
+            on_host = slack.device == "cpu"
+            call = 'ctypes.CDLL("libc.so.6").malloc_trim(0)'
+            if not on_host:
+                call = f"torch.{slack.device.partition(':')[0]}.empty_cache()"
+            whole = f"the process's {size(slack.total)}"
+            if not on_host:
+                whole = f"the {size(slack.total)} reserved on {slack.device}"
+            yield RULE.finding(
+                "heap" if on_host else slack.device,
+                f"{size(slack.bytes)} of {whole} is free, but "
+                f"{'the C heap' if on_host else 'torch'} keeps it for reuse. It is not a leak.",
+                f"If something else needs it, {freed_by(evidence, call)} returns it.",
+                magnitude=slack.bytes,
+            )
+
+
+def _is_surprising(slack: Slack, least: int) -> bool:
+    """Every training step leaves some behind. It surprises when a clean-up shows no effect."""
+    if slack.released >= least and slack.grown >= max(least, slack.released // 4):
+        return True
+    return slack.device == "cpu" and slack.grown >= max(4 * least, slack.total // 3)

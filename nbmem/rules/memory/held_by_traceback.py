@@ -1,0 +1,55 @@
+"""The last error's traceback keeps the failed call's tensors alive.
+
+IPython stores the traceback for `%debug`, and with it every local variable of every frame. After an
+out-of-memory error or an interrupt, that can be most of the memory, so the next attempt fails
+sooner. Clearing `sys.last_traceback` is not enough, since IPython has references of its own.
+
+Example::
+
+    %memtrack on
+    # %%
+    import torch
+    def step():
+        hidden = torch.ones(2500, 4000)
+        return hidden @ torch.ones(3, 3)
+    step()
+
+Use instead::
+
+    %memtrack on
+    # %%
+    import torch
+    def step():
+        hidden = torch.ones(2500, 4000)
+        return hidden @ torch.ones(4000, 3)
+    result = step()
+    %memfree
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbmem.records.evidence import Evidence
+from nbmem.records.finding import Finding
+from nbmem.rules.memory._shared import listed, total, wasted_by
+from nbmem.rules.rule import Rule
+from nbmem.units import size
+
+RULE = Rule("held-by-traceback", "warning")
+
+
+@RULE.check
+def check(evidence: Evidence) -> Iterator[Finding]:
+    if held := wasted_by(evidence, "traceback"):
+        frame, _, local = held[0].root.removeprefix("<traceback: ").partition(">.")
+        first = f"`{local}` in `{frame}`" if local else f"`{held[0].holder}`"
+        large = [holding for holding in held if holding.bytes * 20 >= held[0].bytes]
+        others = [holding.root.rpartition(">.")[2] for holding in large if holding.root != held[0].root]
+        yield RULE.finding(
+            held[0].root,
+            f"The last error's traceback keeps {size(total(held))} alive, through {first}"
+            + (f", and also {listed(others)}." if others else "."),
+            "`%memfree` releases it. Use `%debug` first if you want to: that ends with the traceback.",
+            magnitude=total(held),
+        )

@@ -1,0 +1,58 @@
+"""A small view keeps a much larger tensor alive.
+
+Slicing shares memory, so the whole storage stays until its last view goes. `.detach()`, `.numpy()`
+and, on the CPU, `.cpu()` make no copy, and neither does `.contiguous()` on a row.
+
+Example::
+
+    %%memtrack
+    import torch
+    first = torch.ones(2500, 4000)[0]
+
+Use instead::
+
+    %%memtrack
+    import torch
+    first = torch.ones(2500, 4000)[0].clone()
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbmem.records.evidence import Evidence
+from nbmem.records.finding import Finding
+from nbmem.rules.memory._shared import container, least_waste, made_on, memory
+from nbmem.rules.rule import Rule
+from nbmem.units import counted, size
+
+RULE = Rule("view-pins-storage", "warning")
+
+_RATIO = 4  # a training split that shows most of its storage is no waste worth a copy
+
+
+@RULE.check
+def check(evidence: Evidence) -> Iterator[Finding]:
+    for held in memory(evidence).holdings:
+        waste = held.bytes - held.visible
+        # A frame's columns, a model's flat weights and a graph's tensors are not the user's slices.
+        own = held.origin == "variable" and not held.via & {"table", "graph", "optimizer"}
+        if own and waste >= least_waste(evidence) and held.visible * _RATIO <= held.bytes:
+            name, copy = container(held.holder), ".copy()" if held.array else ".clone()"
+            what = (
+                "is a view that shows"
+                if held.count == 1
+                else f"holds {counted(held.count, 'view')} that show"
+            )
+            fix = f"    {name} = {name}{copy}"
+            if held.count > 1 or "<" in name:
+                fix = (
+                    f"Copy each slice as you store it, with `{copy}`. `.detach()` and `.cpu()` may not copy."
+                )
+            yield RULE.finding(
+                name,
+                f"`{name}` {what} {size(held.visible)} but keep{'s' * (held.count == 1)} {size(held.bytes)} "
+                f"alive{made_on(held.line)}.",
+                fix,
+                magnitude=waste,
+            )

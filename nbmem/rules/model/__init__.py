@@ -1,0 +1,1 @@
+"""Batches that the model or the loss rejects."""

@@ -1,0 +1,84 @@
+"""BatchNorm got a batch of one sample while training.
+
+It needs two values to measure a spread. The single sample is usually what is left at the end of an
+epoch, so the error comes late, and comes and goes with the dataset's size. It also happens when a
+model that is still in training mode is asked for one prediction.
+
+Example::
+
+    import torch
+    model = torch.nn.BatchNorm1d(4)
+    loader = torch.utils.data.DataLoader(torch.randn(9, 4), batch_size=4)
+    for x in loader:
+        model(x)
+
+Use instead::
+
+    import torch
+    model = torch.nn.BatchNorm1d(4)
+    loader = torch.utils.data.DataLoader(torch.randn(9, 4), batch_size=4, drop_last=True)
+    for x in loader:
+        model(x)
+"""
+
+from __future__ import annotations
+
+import re
+
+from nbmem.records.failure import NamedLoader
+from nbmem.records.finding import Finding
+from nbmem.rules.model._suspects import layer
+from nbmem.rules.places import at, failing_code
+from nbmem.rules.rule import Rule, Sighting, Sign
+
+RULE = Rule("batch-of-one", "error")
+
+_EVAL = "To predict or validate, call `model.eval()` first."
+
+
+@RULE.reads(Sign(r"Expected more than 1 value per channel when training", unless=r"in group_norm"))
+def read(sighting: Sighting) -> Finding:
+    problem = f"{layer(sighting, 'BatchNorm')} cannot train on one sample{at(sighting)}"
+    loader = _loader(sighting)
+    if loader is None:
+        return RULE.finding(
+            failing_code(sighting, "batch"),
+            f"A batch had a single sample, and {problem}. Often that is the last batch of an epoch.",
+            f"Give the training DataLoader `drop_last=True` and a `batch_size` of 2 or more. {_EVAL}",
+        )
+    if loader.batch_size == 1:
+        return RULE.finding(
+            loader.name,
+            f"`{loader.name}` has `batch_size=1`, and {problem}.",
+            f"Use a `batch_size` of 2 or more, or GroupNorm instead of BatchNorm. {_EVAL}",
+        )
+    sizes = f"{loader.dataset_length:,} samples in batches" if loader.dataset_length else "batches"
+    return RULE.finding(
+        loader.name,
+        f"`{loader.name}` has {sizes} of {loader.batch_size}, which leaves one sample for the last, "
+        f"and {problem}.",
+        f"Build `{loader.name}` with `drop_last=True`. {_EVAL}",
+    )
+
+
+def _loader(sighting: Sighting) -> NamedLoader | None:
+    """The loader that can have given a batch of one."""
+    failure = sighting.evidence.failure
+    if failure is None or re.search(r"data_parallel\.py", sighting.context):  # it splits batches further
+        return None
+    for probed in sighting.evidence.loaders:
+        if probed.batch_size and any(field.shape[:1] == (1,) for field in probed.last_batch):
+            length = probed.dataset_length
+            fits = length is not None and length % probed.batch_size == 1
+            return NamedLoader(probed.name, probed.batch_size, probed.drop_last, length if fits else None)
+    possible = [loader for loader in failure.loaders if _can_leave_one(loader)]
+    possible.sort(key=lambda loader: loader.dataset_length is None)
+    certain = len(possible) == 1 or (possible and possible[0].dataset_length is not None)
+    return possible[0] if certain else None
+
+
+def _can_leave_one(loader: NamedLoader) -> bool:
+    if loader.batch_size is None or loader.batch_size == 1:
+        return loader.batch_size == 1
+    length = loader.dataset_length
+    return not loader.drop_last and (length is None or length % loader.batch_size == 1)

@@ -1,0 +1,86 @@
+"""How a rule is declared.
+
+A rule's module has one `RULE`, and its docstring is the rule's help, manual page and test: a
+summary line, prose, then the indented blocks `Example::` and `Use instead::`. In them `# %%`
+separates cells, and the magics are written out. A rule that needs other hardware to happen also
+gives an `Error text::` block.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from nbmem.records.evidence import Evidence
+from nbmem.records.finding import Finding, Severity
+
+
+@dataclass(frozen=True)
+class Sign:
+    """A wording that points to a rule.
+
+    Each pattern is a regular expression, matched without regard to case against text from which
+    colours, line numbers and rank prefixes are gone and whose quotes are straight. A literal space
+    matches any white space or none, and `.` matches line ends. Keep every repeat bounded
+    (`.{0,200}?`), so that time stays linear. A match of `pattern` that lies wholly in a line of code
+    which the traceback quotes does not count.
+    """
+
+    pattern: str
+    near: str | None = None  # must also occur in the same traceback
+    unless: str | None = None  # must not
+    echo: bool = False  # often only the result of another error, so any cause replaces it
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """A sign, as found in a pasted text or a failed cell's error."""
+
+    text: str  # what the pattern matched
+    groups: Mapping[str, str]  # its named groups that took part
+    context: str  # the traceback around it
+    evidence: Evidence  # live under a failed cell; otherwise only `settings` and `notebook`
+    start: int = 0  # of the match, in `context`
+
+
+Check = Callable[[Evidence], Iterable[Finding]]
+Reading = Callable[[Sighting], Finding | None]
+
+
+@dataclass
+class Rule:
+    name: str
+    severity: Severity
+    needs: tuple[str, ...] = ()  # of its example: "fork", "linux", "windows", "cuda", "shm=16m", "restart"
+    gives_way_to: tuple[str, ...] = ()  # rules or families whose error, when found too, is the better cause
+    checks: list[Check] = field(default_factory=list)
+    readings: list[tuple[Sign, Reading]] = field(default_factory=list)
+
+    def check(self, function: Check) -> Check:
+        """Decorates a function that finds the fault in live evidence."""
+        self.checks.append(function)
+        return function
+
+    def reads(self, *signs: Sign) -> Callable[[Reading], Reading]:
+        """Decorates a function that explains an error text. It is not asked if a check has fired."""
+
+        def register(function: Reading) -> Reading:
+            self.readings += [(sign, function) for sign in signs]
+            return function
+
+        return register
+
+    def finding(
+        self,
+        culprit: str,
+        message: str,
+        fix: str,
+        *,
+        severity: Severity | None = None,
+        predicted: bool = False,
+        magnitude: int | None = None,
+        time: float | None = None,
+    ) -> Finding:
+        return Finding(
+            self.name, severity or self.severity, culprit, message, fix, predicted, magnitude, time
+        )

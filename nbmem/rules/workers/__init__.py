@@ -1,0 +1,1 @@
+"""Workers that starve, grow, stall or die."""

@@ -1,0 +1,183 @@
+"""The kernel or a worker runs out of file descriptors.
+
+On Linux each tensor that a worker sends holds a descriptor for as long as it lives, and so does any view
+of it. Keeping the labels of every batch is enough to reach the limit, and so is one batch made of
+hundreds of small tensors. Raising the limit, or the `file_system` strategy, only hides the first kind.
+
+Example::
+
+    import resource
+    from torch.utils.data import DataLoader
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    # %%
+    %%dlprobe
+    labels = []
+    for batch in DataLoader(range(250), num_workers=1):
+        labels.append(batch)
+
+Use instead::
+
+    import resource
+    from torch.utils.data import DataLoader
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    # %%
+    %%dlprobe
+    labels = []
+    for batch in DataLoader(range(250), num_workers=1):
+        labels.append(batch.clone())
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbmem.records.evidence import Evidence
+from nbmem.records.finding import Finding
+from nbmem.records.watch import LoaderEvidence
+from nbmem.rules.rule import Rule, Sighting, Sign
+from nbmem.rules.workers._shortages import UNMAPPABLE, clone_advice, hoard, lacks_files
+from nbmem.rules.workers._telling import IN_LOADER, probing, stack_lines
+from nbmem.units import counted
+
+RULE = Rule("too-many-open-files", "error", needs=("linux",))
+
+_PACK = (
+    "Pack each batch into a few tensors, with `torch.cat` and a tensor of lengths, or call "
+    '`torch.multiprocessing.set_sharing_strategy("file_system")` before the workers start.'
+)
+
+
+@RULE.check
+def check(evidence: Evidence) -> Iterator[Finding]:
+    limit = evidence.limits.open_files_limit if evidence.limits else None
+    if limit is None:
+        return
+    for loader in evidence.loaders:
+        failed = any(map(lacks_files, loader.failures))
+        found = (
+            _kept(loader, limit, failed) or _crowded(loader, limit, failed) or _leaked(loader, limit, failed)
+        )
+        if found is not None:
+            yield found
+        elif failed:
+            yield RULE.finding(
+                loader.name, f"`{loader.name}` reached the limit of {limit:,} open files.", _general_fix()
+            )
+
+
+def _finding(culprit: str, message: str, fix: str, failed: bool) -> Finding:
+    return RULE.finding(
+        culprit, message, fix, severity="error" if failed else "warning", predicted=not failed
+    )
+
+
+def _kept(loader: LoaderEvidence, limit: int, failed: bool) -> Finding | None:
+    """The kernel keeps tensors from batch after batch."""
+    kept = hoard(loader)
+    first, now = (loader.levels[at].open_files or 0 for at in (0, -1)) if loader.levels else (0, 0)
+    if failed and loader.keeper is not None:
+        outlook = f"and the limit of {limit:,} was reached"
+    elif kept is None or now - first < (limit - first) / 5:
+        return None
+    elif failed or now + kept.files * (loader.batches_left or 0) > limit or now > 0.8 * limit:
+        outlook = f"and {now:,} of the {limit:,} allowed are open"
+        outlook += (
+            ""
+            if failed
+            else f": enough for {counted(int((limit - now) / kept.files), 'more batch', 'more batches')}"
+        )
+    else:
+        return None
+    who = (
+        f"`{loader.keeper}` keeps" if loader.keeper else "The loop opens files without closing them, or keeps"
+    )
+    return _finding(
+        loader.keeper or loader.name,
+        f"{who} tensors that came from the workers of `{loader.name}`. Each holds a file open, {outlook}.",
+        clone_advice(loader),
+        failed,
+    )
+
+
+def _crowded(loader: LoaderEvidence, limit: int, failed: bool) -> Finding | None:
+    """One batch has so many tensors that a few batches reach the limit."""
+    if loader.cargo is None or loader.sharing != "file_descriptor":
+        return None
+    # A worker has each prefetched batch's descriptors, and two sets of the one that it is sending.
+    needed = loader.cargo.storages * ((loader.prefetch_factor or 2) + 1)
+    base = max((each.readings[0].open_files or 0 for each in loader.workers if each.readings), default=0)
+    if base + needed * (2 if failed else 1) <= limit or loader.cargo.storages < 8:
+        return None
+    return _finding(
+        loader.path(".collate_fn"),
+        f"A batch of `{loader.name}` is made of {loader.cargo.storages:,} separate tensors, and each holds a "
+        f"file open. With prefetching a worker needs about {base + needed:,}; the limit is {limit:,}.",
+        _PACK,
+        failed,
+    )
+
+
+def _leaked(loader: LoaderEvidence, limit: int, failed: bool) -> Finding | None:
+    """The dataset opens files and keeps them open."""
+    opening = next((each for each in loader.failures if lacks_files(each) and each.stage == "sample"), None)
+    holder = None
+    for worker in loader.workers:
+        counts = [(each.batches, each.open_files) for each in worker.readings if each.open_files]
+        if len(counts) < 6 or counts[-1][1] - counts[1][1] < max(limit / 5, 4 * _storages(loader)):
+            continue
+        (_, start), (before, earlier), (after, now) = counts[1], counts[-3], counts[-1]
+        ahead = (now - earlier) / max(1, after - before) * (loader.batches_left or 0) / loader.num_workers
+        if start < earlier < now and (failed or now + ahead > limit):
+            holder = (worker.readings[-1].grown or ((".dataset", 0),))[0][0]
+    if holder is None and opening is None:
+        return None
+    culprit = loader.path(holder or ".dataset")
+    return _finding(
+        culprit,
+        f"`{culprit}` keeps the files that it opens, and {'reached' if failed else 'will reach'} the limit "
+        f"of {limit:,}.{stack_lines(opening.stack) if opening else ''}",
+        "Open each file in a `with` block, and keep what was read rather than the file or a lazy image.",
+        failed,
+    )
+
+
+def _storages(loader: LoaderEvidence) -> int:
+    return loader.cargo.storages if loader.cargo else 0
+
+
+def _general_fix() -> str:
+    return (
+        "If the loop keeps tensors from its batches, keep `tensor.clone()`. If one batch has hundreds of "
+        f"tensors: {_PACK[0].lower()}{_PACK[1:]}"
+    )
+
+
+@RULE.reads(
+    Sign(r"Too many open files\. Communication with the workers"),
+    Sign(r"received \d{1,4} items of ancdata"),
+    Sign(r"unable to open shared memory object </torch_", unless=r"No such file|Permission denied|No space"),
+    Sign(r"Too many open files", near=rf"{IN_LOADER}|torch[/\\]multiprocessing|resource_sharer|in _feed"),
+)
+def read(sighting: Sighting) -> Finding:
+    limits = sighting.evidence.limits
+    limit = f" of {limits.open_files_limit:,}" if limits and limits.open_files_limit else ""
+    return RULE.finding(
+        "loader",
+        f"The limit{limit} on open files was reached. Each tensor that came from a worker holds one open for "
+        "as long as it, or a view of it, is kept.",
+        f"{_general_fix()} {probing(sighting, 'counts them against the limit', scan=False)}",
+    )
+
+
+@RULE.reads(Sign(UNMAPPABLE))
+def too_many_maps(sighting: Sighting) -> Finding:
+    keeper = next((loader.keeper for loader in sighting.evidence.loaders if loader.keeper), None)
+    return RULE.finding(
+        keeper or "loader",
+        "No more shared memory could be mapped. Each tensor that came from a worker is an open, mapped file, "
+        "and Linux allows a process about 65,000 maps (`vm.max_map_count`)."
+        + (f" `{keeper}` keeps such tensors." if keeper else ""),
+        "Keep `tensor.clone()`, not the tensor that the loader gave.",
+    )

@@ -1,0 +1,133 @@
+"""Native code crashes in a worker.
+
+A segmentation fault, abort or bus error comes from a decoder, a C extension or a memory map, and leaves
+no Python traceback. `%%dlprobe` gives the sample, the line and the worker's last output. Do not retry the
+sample with `num_workers=0`: the same crash then ends the kernel.
+
+Example::
+
+    %%dlprobe
+    import ctypes
+    from torch.utils.data import DataLoader
+
+    class Records:
+        def __len__(self):
+            return 8
+        def __getitem__(self, index):
+            return ctypes.string_at(0) if index == 5 else b"fine"
+
+    batches = list(DataLoader(Records(), batch_size=4, num_workers=1))
+
+Use instead::
+
+    %%dlprobe
+    import ctypes
+    from torch.utils.data import DataLoader, Subset
+
+    class Records:
+        def __len__(self):
+            return 8
+        def __getitem__(self, index):
+            return ctypes.string_at(0) if index == 5 else b"fine"
+
+    batches = list(DataLoader(Subset(Records(), [0, 1, 2, 3, 4, 6, 7]), batch_size=4, num_workers=1))
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbmem.records.evidence import Evidence
+from nbmem.records.finding import Finding
+from nbmem.records.watch import Exit, LoaderEvidence
+from nbmem.rules.rule import Rule, Sighting, Sign
+from nbmem.rules.workers._shortages import died_of_shm, shm_may_be_full
+from nbmem.rules.workers._signals import crash_of
+from nbmem.rules.workers._telling import ending, is_known, last_words, probing
+
+RULE = Rule("worker-crashed", "error", needs=("fork",))
+
+_NO_RETRY = "With `num_workers=0` the same crash would end the kernel."
+_REMAP = "Map the file again after rewriting it, or write the new data under another name."
+
+
+@RULE.check
+def check(evidence: Evidence) -> Iterator[Finding]:
+    for loader in evidence.loaders:
+        crashes = [each for each in loader.exits if crash_of(each)]
+        if not crashes or any(died_of_shm(loader, each, evidence.limits) for each in crashes):
+            continue
+        ended = crashes[0]
+        culprit, sentence = ending(loader, ended, f"died of {crash_of(ended)}")
+        if ended.signal == "SIGBUS" and loader.shrunk_maps:
+            path, file = loader.shrunk_maps[0]
+            cause = f" `{loader.path(path)}` maps `{file}`, which has since become shorter."
+            yield RULE.finding(loader.path(path), sentence + cause + last_words(ended), _REMAP)
+        else:
+            yield RULE.finding(culprit, sentence + last_words(ended), _fix(loader, ended))
+
+
+def _fix(loader: LoaderEvidence, ended: Exit) -> str:
+    if ended.signal == "SIGBUS":
+        return f"/dev/shm is not the cause: look for a memory-mapped file that has changed or gone. {_REMAP}"
+    if ended.activity is None:
+        return f"Run the cell under `%%dlprobe`, which names the sample and the line. {_NO_RETRY}"
+    fork = (
+        ' If every sample crashes, a library is not safe under fork: pass `multiprocessing_context="spawn"`.'
+    )
+    if ended.activity.stage != "sample":
+        return "Check the native call made there." + (fork if loader.start_method == "fork" else "")
+    return (
+        f"Repair that sample or leave it out; `%dlprobe {loader.name} scan=True` lists all that crash. "
+        + _NO_RETRY
+        + (fork if loader.start_method == "fork" and not (loader.use and loader.use.batches) else "")
+    )
+
+
+_KILLED = r"DataLoader worker \(pid \d{1,10}\) is killed by signal: "
+_KERNEL = r"kernel (?:process )?died"  # that rule reads its exit code
+
+
+@RULE.reads(
+    Sign(
+        _KILLED
+        + r"(?P<what>Segmentation fault|段错误|Bus error|Floating[- ]point exception|Illegal instruction)"
+    ),
+    Sign(_KILLED + r"(?P<what>Abort(?:ed)?)", echo=True),  # native code prints its reason, then aborts
+    Sign(r"Unexpected (?P<what>segmentation fault|floating-point exception) encountered in worker"),
+)
+def in_worker(sighting: Sighting) -> Finding | None:
+    what = sighting.groups["what"].lower()
+    if is_known(sighting) or (what == "bus error" and shm_may_be_full(sighting.evidence.limits)):
+        return None
+    if what == "bus error":
+        message = (
+            "A worker died of a bus error. /dev/shm has room, so a memory-mapped file has likely changed."
+        )
+        return RULE.finding("dataset", message, _REMAP)
+    return RULE.finding(
+        "dataset",
+        f"Native code crashed in a DataLoader worker ({what}): a decoder on a bad file, an index out of "
+        "bounds in an extension, or a library that is not safe under fork.",
+        f"{probing(sighting, 'names the sample and the line')} {_NO_RETRY}",
+    )
+
+
+@RULE.reads(
+    Sign(
+        r"Segmentation fault(?!s\b)|段错误|Windows fatal exception: access violation",
+        unless=_KERNEL,
+        echo=True,
+    ),
+    Sign(r"(?:signal(?: 11)?[:( ]{1,3}|<Signals\.)SIGSEGV", unless=_KERNEL, echo=True),
+    Sign(r"exit (?:code|status) [:=]? (?:139|-11|-1073741819|3221225477)\b", unless=_KERNEL, echo=True),
+)
+def anywhere(sighting: Sighting) -> Finding | None:
+    if sighting.evidence.failure is not None:
+        return None
+    return RULE.finding(
+        "process",
+        "Native code crashed, and the text does not say where. In data loading that is most often a decoder "
+        "on a bad file, or a library that is not safe under fork.",
+        f"Run with `python -X faulthandler` to get the line. {probing(sighting, 'names the sample')}",
+    )

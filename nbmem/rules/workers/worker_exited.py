@@ -1,0 +1,104 @@
+"""A worker ends early, and no better cause is known.
+
+torch reports only that it "exited unexpectedly". The reason went to the worker's own stderr, which in a
+notebook is often the terminal that started Jupyter. `%%dlprobe` gives the exit code, the sample and the
+worker's last output.
+
+Example::
+
+    %%dlprobe
+    import sys
+    from torch.utils.data import DataLoader
+
+    def collate(rows):
+        sys.exit("no labels for these rows")
+
+    batches = list(DataLoader(range(4), num_workers=1, collate_fn=collate))
+
+Use instead::
+
+    %%dlprobe
+    from torch.utils.data import DataLoader
+
+    def collate(rows):
+        return [row for row in rows if row % 2]
+
+    batches = list(DataLoader(range(4), num_workers=1, collate_fn=collate))
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbmem.records.evidence import Evidence
+from nbmem.records.finding import Finding
+from nbmem.records.watch import Exit, LoaderEvidence
+from nbmem.rules.rule import Rule, Sighting, Sign
+from nbmem.rules.workers._signals import KILLS, crash_of
+from nbmem.rules.workers._telling import IN_LOADER, ending, is_known, last_words, probing
+
+RULE = Rule(
+    "worker-exited",
+    "error",
+    needs=("fork",),
+    gives_way_to=("launch", "workers", "sample-raised", "unpicklable-sample", "out-of-memory"),
+)
+
+
+@RULE.check
+def check(evidence: Evidence) -> Iterator[Finding]:
+    for loader in evidence.loaders:
+        ended = next((each for each in loader.exits if each.signal not in KILLS and not crash_of(each)), None)
+        if ended is not None:
+            how = f"was ended by {ended.signal}" if ended.signal else f"exited with code {ended.code}"
+            culprit, sentence = ending(loader, ended, how)
+            yield RULE.finding(culprit, sentence + last_words(ended), _fix(loader, ended))
+
+
+def _fix(loader: LoaderEvidence, ended: Exit) -> str:
+    stage = ended.activity.stage if ended.activity else None
+    if ended.code == 0 and loader.persistent and stage in (None, "idle"):
+        return f"An interrupt ends persistent workers too. Make `{loader.name}` again."
+    if stage is None:
+        return "Run the cell under `%%dlprobe`, which gives the sample and what the worker last wrote."
+    if stage == "start":
+        return "The worker could not load the dataset or import its modules. Mend the error that it wrote."
+    return "Raise an exception there instead of exiting, and torch will bring it to the loop."
+
+
+@RULE.reads(
+    Sign(r"DataLoader worker \(pid(?:\(s\))? [\d,\s]{1,200}\) exited unexpectedly", echo=True),
+    Sign(
+        r"DataLoader worker \(pid \d{1,10}\) is killed by signal",
+        unless=r"by signal: (?:Terminated|Hangup|Abort)",
+        echo=True,
+    ),
+    Sign(r"Pin memory thread exited unexpectedly", echo=True),
+    Sign(
+        r"BrokenPipeError|\[WinError (?:109|232)\]",
+        near=rf"(?:{IN_LOADER}).{{0,3000}}?w\.start\(\)",
+        echo=True,
+    ),
+    Sign(r"Ran out of input|pickle data was truncated", near=r"from_parent|spawn_main", echo=True),
+    Sign(
+        r"ConnectionResetError|ConnectionRefusedError|EOFError|FileNotFoundError",
+        near=r"in rebuild_storage_fd|rebuild_storage_fd\(",
+        echo=True,
+    ),
+)
+def read(sighting: Sighting) -> Finding | None:
+    if is_known(sighting) and any(loader.exits for loader in sighting.evidence.loaders):
+        return None
+    usual = (
+        "On Windows and macOS the usual one is a dataset or function defined in the notebook, which "
+        "`%spawnfix on` makes work."
+        if sighting.evidence.notebook
+        else 'On Windows and macOS the usual ones are a missing `if __name__ == "__main__":` and a dataset '
+        "that cannot be pickled."
+    )
+    return RULE.finding(
+        "worker",
+        "A worker process ended, or never got what it needed to start. This error is only the result: the "
+        "cause is in the other process's output, earlier in the log or in the terminal.",
+        f"{probing(sighting, 'gives the cause')} {usual}",
+    )

@@ -1,0 +1,119 @@
+"""A worker takes too long over a batch, or will never finish it.
+
+After `stall_seconds`, `%%dlprobe` shows the sample and the line that the worker is on, and keeps waiting.
+It raises only for a certain deadlock: a forked worker inherits each thread lock as it was, and one that
+another thread held at that moment is never released. A batch that arrives after all leaves a note.
+
+Example::
+
+    %%dlprobe
+    import threading
+    from torch.utils.data import DataLoader
+
+    lock = threading.Lock()
+
+    def collate(rows):
+        with lock:
+            return rows
+
+    with lock:  # as a background thread might, just as the workers start
+        batches = iter(DataLoader(range(4), num_workers=1, collate_fn=collate))
+    next(batches)
+
+Use instead::
+
+    %%dlprobe
+    import threading
+    from torch.utils.data import DataLoader
+
+    lock = threading.Lock()
+
+    def collate(rows):
+        with lock:
+            return rows
+
+    def new_lock(worker):
+        global lock
+        lock = threading.Lock()
+
+    with lock:
+        batches = iter(DataLoader(range(4), num_workers=1, collate_fn=collate, worker_init_fn=new_lock))
+    next(batches)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbmem.records.evidence import Evidence
+from nbmem.records.finding import Finding, Severity
+from nbmem.records.watch import LoaderEvidence, Stall
+from nbmem.rules.rule import Rule, Sighting, Sign
+from nbmem.rules.workers._telling import doing, probing, stack_lines
+from nbmem.units import duration
+
+RULE = Rule("worker-stalled", "error", needs=("fork",))
+
+_OUTCOMES: dict[str, tuple[Severity, str]] = {
+    "waiting": ("warning", "`{name}` has given no batch for {time}, and the loop is still waiting."),
+    "arrived": ("note", "`{name}` took {time} or more over one batch."),
+    "timeout": ("error", "`{name}` timed out after {time}."),
+    "interrupted": ("warning", "`{name}` had given no batch for {time} when it was interrupted."),
+}
+_UNDER_FORK = 'If it hangs on a lock or thread pool inherited by fork, use `multiprocessing_context="spawn"`.'
+
+
+@RULE.check
+def check(evidence: Evidence) -> Iterator[Finding]:
+    for loader in evidence.loaders:
+        found = (_finding(loader, stall) for stall in loader.stalls)
+        yield from {finding.culprit: finding for finding in found}.values()
+
+
+def _finding(loader: LoaderEvidence, stall: Stall) -> Finding:
+    activity = stall.activity
+    culprit, words = doing(loader, activity)
+    stack = stack_lines(activity.stack) if activity else ""
+    if activity is not None and activity.dead_lock is not None and stall.outcome != "arrived":
+        lock = loader.path(activity.dead_lock)
+        return RULE.finding(
+            lock,
+            f"Worker {stall.worker} waits for `{lock}` while {words}. It was already taken, most likely when "
+            f"the worker was forked, and no thread in the worker can release it.{stack}",
+            "Give each worker a new lock in `worker_init_fn`; its dataset is `get_worker_info().dataset`.",
+            time=stall.time,
+        )
+    severity, opening = _OUTCOMES.get(stall.outcome, _OUTCOMES["timeout"])
+    verb = "is" if stall.outcome == "waiting" else "was"
+    return RULE.finding(
+        culprit,
+        opening.format(name=loader.name, time=duration(stall.seconds))
+        + (f" Worker {stall.worker} {verb} {words}.{stack}" if words else ""),
+        _fix(loader, stall),
+        severity=severity,
+        magnitude=int(stall.seconds),
+        time=stall.time,
+    )
+
+
+def _fix(loader: LoaderEvidence, stall: Stall) -> str:
+    if stall.activity is not None and stall.activity.stage == "start":
+        return "Allow a longer `timeout`, and pass `persistent_workers=True` so that workers start only once."
+    if stall.outcome == "arrived":
+        return "If that is expected, raise `%config NbMem.stall_seconds`."
+    advice = "Give that line's wait or retry a limit, or leave the sample out."
+    if stall.activity is None or not stall.activity.stack:
+        advice = "Look for a wait or a retry with no limit in the dataset."
+    slow = " If it is only slow, raise `timeout`." if stall.outcome == "timeout" else ""
+    first = loader.start_method == "fork" and not (loader.use and loader.use.batches)
+    return advice + slow + (f" {_UNDER_FORK}" if first else "")
+
+
+@RULE.reads(Sign(r"DataLoader timed out after (?P<seconds>[\d.]{1,12}) seconds", echo=True))
+def read(sighting: Sighting) -> Finding:
+    return RULE.finding(
+        "loader",
+        f"No batch came from the workers for {sighting.groups['seconds']} seconds. One is slow, is stuck "
+        "on a sample or a lock, or has dropped a batch that it could not send.",
+        f"{probing(sighting, 'shows its sample and line')} If it is only slow, raise `timeout`.",
+    )
