@@ -1,0 +1,188 @@
+"""What an output says, and in what order: the verdict, the findings, then the detail."""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+from collections.abc import Collection, Iterator, Sequence
+
+from nbmem.records.finding import Finding
+from nbmem.records.report import ReportData
+from nbmem.records.sheet import Row, Sheet, Table
+from nbmem.records.tensors import Growth, TensorRow
+from nbmem.render import tables
+from nbmem.render.blocks import Block, Code, Mention, Parts, Remark, clipped
+from nbmem.render.verdict import devices_in_use, peak_text, verdict
+from nbmem.units import MIB, counted, size
+
+ROOM = 200  # rows in a table and findings in a report, unless the output would then be too large
+
+
+def head(
+    report: ReportData, shown: Collection[Finding] = (), room: int = ROOM, chart: Sequence[Block] = ()
+) -> list[Block]:
+    return [verdict(report), *finding_blocks(report.findings, shown, room), *results(report, room, chart)]
+
+
+def results(report: ReportData, room: int = ROOM, chart: Sequence[Block] = ()) -> list[Block]:
+    """What a probe, a sweep or a gathering was run for. `chart` is the sweep's."""
+    blocks: list[Block] = []
+    if report.kind == "death" and (excerpt := _last_lines(report)):
+        blocks.append(excerpt)
+    if len(report.trials) > 1 or (report.trials and not report.loaders):
+        blocks += [shortened(tables.sweep_table(report.trials), room), *chart]
+    else:
+        blocks += [shortened(table, room) for table in tables.loader_tables(report.loaders)]
+    if report.recommended:
+        arguments = ", ".join(f"{key}={value!r}" for key, value in report.recommended.items())
+        blocks.append(Code("Pass this to the DataLoader:", arguments))
+    if report.ranks:
+        ranks = tables.overview_table(report.ranks, "rank", map(str, range(len(report.ranks))))
+        blocks += [shortened(ranks, room), *report.remarks[:room]]  # the remarks name any imbalance
+    return blocks
+
+
+def breakdown(report: ReportData, room: int = ROOM) -> list[Block]:
+    """What the peaks and the process's growth were made of."""
+    if report.ranks:
+        peaks = [(f"Rank {rank}, peak", own) for rank, own in enumerate(report.ranks[: room // 4])]
+        scale = max((use.peak for own in report.ranks for use in own.devices.values()), default=0)
+        return [bar for title, own in peaks for bar in _peaks(own, title, scale)]
+    blocks: list[Block] = [*_peaks(report, "Peak")]
+    if report.growth:
+        blocks += _growth(report.growth)
+    if report.accelerators:
+        blocks.append(tables.accelerator_table(report.accelerators))
+    return blocks
+
+
+def tensor_rows(report: ReportData) -> Sequence[TensorRow]:
+    if not report.ranks:
+        return report.tensors
+    return [
+        dataclasses.replace(row, device=f"rank {rank} {row.device}")
+        for rank, own in enumerate(report.ranks)
+        for row in own.tensors
+    ]
+
+
+def holders(report: ReportData, room: int = ROOM) -> list[Block]:
+    if not (rows := tensor_rows(report)):
+        return []
+    if report.kind == "death":
+        return ["The largest holders, when last counted:", tables.tensor_table(rows, room, signed=False)]
+    return [tables.tensor_table(rows, room)]
+
+
+def remarks(report: ReportData, room: int = ROOM) -> list[Block]:
+    texts = dict.fromkeys(text for own in report.ranks or [report] for text in own.remarks)
+    return [Remark(clipped(text, 20 * room)) for text in list(texts)[:room]]
+
+
+def finding_blocks(
+    findings: Sequence[Finding], shown: Collection[Finding] = (), room: int = ROOM
+) -> list[Block]:
+    # The same fault in other words (a forecast that came true, say) is news, and is shown in full.
+    said = {(finding.rule, finding.culprit, finding.message) for finding in shown}
+    blocks: list[Block] = []
+    for finding in findings[:room]:
+        short = dataclasses.replace(
+            finding,
+            culprit=clipped(finding.culprit, 200),
+            message=clipped(finding.message, 100 * room),
+            fix=clipped(finding.fix, 100 * room),
+        )
+        blocks.append(Mention(short) if (finding.rule, finding.culprit, finding.message) in said else short)
+    if len(findings) > room:
+        blocks.append(Remark(f"{counted(len(findings) - room, 'more finding')} in `nbmem.last().findings`."))
+    return blocks
+
+
+def overview(reports: Sequence[ReportData], room: int) -> list[Block]:
+    """A row for each cell, then the findings. Short of room, the cells that matter most stay."""
+
+    def weight(index: int) -> tuple[bool, int]:
+        report = reports[index]
+        moved = sum(use.peak - min(use.before, use.after) for use in report.devices.values())
+        grown = abs(report.process.after - report.process.before) if report.process else 0
+        return bool(report.findings), max(moved, grown)
+
+    kept = [reports[index] for index in sorted(heapq.nlargest(min(room, 40), range(len(reports)), weight))]
+    blocks: list[Block] = [tables.overview_table(kept, "cell", (report.label for report in kept))]
+    if len(kept) < len(reports):
+        blocks.append(Remark(f"{counted(len(reports) - len(kept), 'more cell')} in `nbmem.history()`."))
+    for report in kept:
+        if report.findings:
+            blocks += [verdict(report), *finding_blocks(report.findings, room=room)]
+    return blocks
+
+
+def sheet_blocks(sheet: Sheet, room: int) -> list[Block]:
+    return [
+        shortened(block, room) if isinstance(block, Table) else clipped(block, 100 * room)
+        for block in sheet.blocks[:room]
+    ]
+
+
+def shortened(table: Table, room: int) -> Table:
+    def level(rows: Sequence[Row], most: int) -> tuple[Row, ...]:
+        each = max(4, most // max(1, sum(bool(row.children) for row in rows[:most])))
+        kept = [Row(row.cells, level(row.children, each)) for row in rows[:most]]
+        if len(rows) > most:
+            blanks = [""] * (len(table.columns) - 1)
+            kept.append(Row((f"({counted(len(rows) - most, 'more row')})", *blanks)))
+        return tuple(kept)
+
+    return dataclasses.replace(table, rows=level(table.rows, room))
+
+
+def source_line(report: ReportData, line: int) -> str:
+    lines, index = report.source.split("\n"), line - report.first_line
+    return lines[index].rstrip() if 0 <= index < len(lines) else ""
+
+
+def _peaks(report: ReportData, title: str, scale: int | None = None) -> Iterator[Parts]:
+    devices = devices_in_use(report)
+    for name, use in devices.items():
+        ordered = sorted(use.peak_parts.items(), key=lambda entry: entry[0] == "other")
+        parts = tuple((part, count) for part, count in ordered if count)
+        # Where no peak was recorded, its parts are only those of one end of the cell.
+        unrecorded = report.kind != "memtrack" and not use.peak_exact and not scale
+        if not parts or (unrecorded and (len(parts) == 1 or use.peak == use.before == use.after)):
+            continue
+        text = f"{title} {peak_text(use)}" + ("" if list(devices) == ["cpu"] else f" on {name}")
+        if use.peak_line:
+            code = source_line(report, use.peak_line).strip()
+            text += f", line {use.peak_line}" + (
+                f": `{clipped(code, 70)}`" if code and "`" not in code else ""
+            )
+        yield Parts(text, parts, scale=scale)
+
+
+def _growth(growth: Growth) -> Iterator[str]:
+    largest = sorted(growth.variables.items(), key=lambda entry: -abs(entry[1]))
+    parts = [
+        ("tensors", growth.tensors),
+        *((f"`{clipped(name, 40)}`", count) for name, count in largest[:5]),
+        ("other variables", sum(count for _, count in largest[5:])),
+        ("freed but not returned", growth.free_heap or 0),
+        ("unexplained", growth.unexplained),
+    ]
+    if any(abs(count) >= MIB for _, count in parts):
+        listed = ", ".join(
+            f"{name} {size(count, signed=True)}" for name, count in parts if abs(count) >= MIB // 2
+        )
+        yield f"Change in the process: {listed}"
+
+
+def _last_lines(report: ReportData) -> Code | None:
+    if not report.source.strip():
+        return None
+    last = report.timeline.lines[-1][1] if report.timeline and report.timeline.lines else None
+    first = max(report.first_line, (last or 0) - 3)
+    end = report.first_line + len(report.source.rstrip().split("\n"))
+    lines = [
+        f"{'->' if number == last else '  '} {number:>3}  {clipped(source_line(report, number), 160)}"
+        for number in range(first, min(first + 6, end))
+    ]
+    return Code("It was running:", "\n".join(lines)) if lines else None

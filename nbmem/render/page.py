@@ -1,0 +1,47 @@
+"""Reports as one HTML file that needs no network and no kernel."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Sequence
+
+from nbmem.records.report import ReportData
+from nbmem.render import layout
+from nbmem.render.html import blocks_html, escaped
+from nbmem.render.payload import asset, payload
+from nbmem.render.text import summary_sheet
+
+_START = """
+const data = JSON.parse(document.getElementById("reports").textContent);
+mount(document.getElementById("timeline"), { unfolded: true }).show(data);
+"""
+
+
+def page(reports: Sequence[ReportData], title: str) -> str:
+    script = asset("timeline.js") + _START
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    # Inside a script element, only `<` can end it or open a comment.
+    data = payload(reports, "cells").replace("<", "\\u003c")
+    summary = summary_sheet(reports)
+    found = [block for report in reports if report.findings for block in layout.head(report)]
+    return f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<title>{escaped(title)}</title>
+<link rel="icon" href="data:,">
+<style>{asset("page.css")}{asset("timeline.css")}</style>
+</head>
+<body>
+<header><h1>{escaped(title)}</h1><p>nbmem · {escaped(summary.headline)}</p></header>
+<main id="timeline"></main>
+<noscript>{blocks_html([*summary.blocks, *found])}</noscript>
+<script type="application/json" id="reports">{data}</script>
+<script type="module">{script}</script>
+</body>
+</html>
+"""

@@ -1,0 +1,99 @@
+"""A report in one line."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbmem.records.host import ProcessUse
+from nbmem.records.report import ReportData
+from nbmem.records.tensors import DeviceUse
+from nbmem.render.blocks import Fact, Verdict, clipped
+from nbmem.units import MIB, counted, size
+
+TROUBLE = {"error": "failed", "interrupted": "interrupted", "died": "the kernel died"}
+_LOADERS_NAMED = 3
+
+
+def verdict(report: ReportData) -> Verdict:
+    return Verdict(clipped(report.label, 120), tuple(_facts(report)), TROUBLE.get(report.status, ""))
+
+
+def peak_text(use: DeviceUse) -> str:
+    return size(use.peak) if use.peak_exact else f"at least {size(use.peak)}"
+
+
+def devices_in_use(report: ReportData) -> dict[str, DeviceUse]:
+    """Beside a GPU, a CPU that holds no tensors is not worth a word."""
+    used = {name: use for name, use in report.devices.items() if use.before or use.after or use.peak}
+    return used or report.devices
+
+
+def _facts(report: ReportData) -> Iterator[Fact]:
+    if report.kind == "death":
+        yield from _last_state(report)
+        return
+    if report.ranks:
+        yield Fact("", counted(len(report.ranks), "rank"))
+        peaks = [
+            (use.peak, rank, use) for rank, own in enumerate(report.ranks) for use in own.devices.values()
+        ]
+        if peaks:
+            _, rank, use = max(peaks, key=lambda entry: entry[0])
+            yield Fact("highest peak", peak_text(use), f", rank {rank}")
+        return
+    if len(report.trials) > 1:
+        best = max((trial.samples_per_second or 0 for trial in report.trials), default=0)
+        yield Fact("", counted(len(report.trials), "setting"), " tried")
+        if best:
+            yield Fact("best", f"{rate(best)} samples/s")
+        return
+    for loader in report.loaders[:_LOADERS_NAMED]:
+        if loader.samples_per_second is not None:
+            yield Fact(clipped(loader.name, 40), f"{rate(loader.samples_per_second)} samples/s")
+    yield from _tensors(report)
+    if report.process:
+        yield _process(report.process)
+
+
+def rate(value: float | None) -> str:
+    if value is None:
+        return "unknown"
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
+
+
+def _change(count: int) -> str:
+    return size(count, signed=True) if count else "unchanged"
+
+
+def _tensors(report: ReportData) -> Iterator[Fact]:
+    devices = devices_in_use(report)
+    free = {accelerator.device: accelerator.free for accelerator in report.accelerators}
+    for name, use in devices.items():
+        if report.kind == "dlprobe" and not use.peak:
+            continue
+        aside = f" (now {size(use.after)})" if use.after != use.before else f" ({size(use.after)})"
+        if free.get(name) is not None:
+            aside += f", {size(free[name])} free"
+        yield Fact("tensors" if list(devices) == ["cpu"] else name, _change(use.after - use.before), aside)
+        # A lower bound that is only the larger of the two ends says nothing new.
+        if use.peak and (use.peak_exact or use.peak > max(use.before, use.after)):
+            yield Fact("peak", peak_text(use), f", line {use.peak_line}" if use.peak_line else "")
+
+
+def _process(process: ProcessUse) -> Fact:
+    ends = max(process.before, process.after)
+    spiked = process.peak is not None and process.peak - ends > max(16 * MIB, ends // 10)
+    aside = f" (peak {size(process.peak)})" if spiked else ""
+    if process.free is not None:
+        aside += f", {size(process.free)} free"
+    return Fact("process", _change(process.after - process.before), aside)
+
+
+def _last_state(report: ReportData) -> Iterator[Fact]:
+    if report.timeline and report.timeline.lines:
+        yield Fact("on line", str(report.timeline.lines[-1][1]))
+    if process := report.process:
+        kind = f" ({process.limit_kind})" if process.limit_kind else ""
+        yield Fact(
+            "process", size(process.after), f" of {size(process.limit)}{kind}" if process.limit else ""
+        )

@@ -1,0 +1,50 @@
+"""The report that users hold: the record, and the ways to look at it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from nbmem.records.codec import encode
+from nbmem.records.report import ReportData
+from nbmem.records.tensors import TensorRow
+
+SCHEMA = 1
+
+
+class Report(ReportData):
+    """What nbmem measured and found. It holds only numbers and strings."""
+
+    @classmethod
+    def _of(cls, data: ReportData) -> Report:
+        return cls(**{field.name: getattr(data, field.name) for field in dataclasses.fields(data)})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The whole report as JSON-ready values."""
+        return {"schema": SCHEMA, **encode(self)}
+
+    def to_dataframe(self) -> Any:
+        """The tensor diff as a pandas DataFrame."""
+        try:
+            import pandas
+        except ImportError:
+            raise ImportError("to_dataframe() needs pandas: pip install pandas") from None
+        columns = [field.name for field in dataclasses.fields(TensorRow)]
+        rows = [[getattr(row, column) for column in columns] for row in self.tensors]
+        return pandas.DataFrame(rows, columns=columns).astype({"line": "Int64"})
+
+    def widget(self) -> Any:
+        """The interactive timeline and table, as an ipywidget."""
+        from nbmem.render.widget import timeline_widget
+
+        return timeline_widget([self])
+
+    def __repr__(self) -> str:
+        from nbmem.render.text import report_text
+
+        return report_text(self)
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        from nbmem.render.bundle import report_bundle
+
+        return report_bundle(self)
