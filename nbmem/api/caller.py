@@ -1,0 +1,36 @@
+"""The user's line that called the API."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from typing import NamedTuple
+
+from nbmem.scope import Scope
+from nbmem.tracker import front
+
+
+class Caller(NamedTuple):
+    scope: Scope
+    filename: str
+    line: int
+
+    @property
+    def label(self) -> str:
+        cell = self.scope.cell_of(self.filename)
+        return f"{cell}, line {self.line}" if cell else f"{os.path.basename(self.filename)}:{self.line}"
+
+    def source(self, lines: int) -> str:
+        return "".join(linecache.getlines(self.filename)[self.line - 1 :][:lines]).rstrip()
+
+
+def caller() -> Caller:
+    frame = sys._getframe(1)
+    while frame.f_back is not None and str(frame.f_globals.get("__name__")).split(".")[0] in (
+        "nbmem",
+        "contextlib",
+    ):
+        frame = frame.f_back
+    filename = frame.f_code.co_filename
+    return Caller(front.current.scope(filename), filename, frame.f_lineno)

@@ -1,0 +1,97 @@
+"""`nbmem.save()` and `nbmem.load()`."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+from nbmem.records.codec import ShapeError, decode
+from nbmem.records.report import ReportData
+from nbmem.report import SCHEMA, Report
+
+
+def save(reports: Report | Iterable[Report], path: str | os.PathLike[str]) -> Path:
+    """Write reports as one interactive page (`.html`) or as data (`.json`), and return the path."""
+    target = Path(path).expanduser()
+    if target.suffix.lower() not in (".html", ".htm", ".json"):
+        raise ValueError(f"{target}: the name must end in .html or .json.")
+    listed = [as_report(report) for report in (reports if isinstance(reports, Iterable) else [reports])]
+    write(listed, target, page=target.suffix.lower() != ".json", title=target.stem)
+    return target
+
+
+def write(reports: list[Report], target: Path, *, page: bool, title: str) -> None:
+    if page:
+        from nbmem.render.page import page as render
+
+        text = render(reports, title)
+    else:
+        text = json.dumps(
+            {"format": "nbmem", "schema": SCHEMA, "reports": [report.to_dict() for report in reports]}
+        )
+    write_atomically(target, text)
+
+
+def as_report(value: object) -> Report:
+    """A report, also from the object that `nbmem.track()` returns."""
+    report = getattr(value, "report", value)
+    if not isinstance(report, Report):
+        raise TypeError(f"Expected an nbmem report, such as nbmem.last(), not {type(value).__name__}.")
+    return report
+
+
+def write_atomically(target: Path, text: str) -> None:
+    """Whatever goes wrong, `target` is afterwards either as it was or complete."""
+    real = target.resolve()
+    draft = real.with_name(f".nbmem-{uuid.uuid4().hex[:12]}.tmp")
+    try:
+        with draft.open("x", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if real.is_file():
+            shutil.copymode(real, draft)
+        os.replace(draft, real)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, str(target)) from None
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def load(path: str | os.PathLike[str]) -> list[Report]:
+    """The reports in a JSON file that `nbmem.save` wrote, or that holds `report.to_dict()`."""
+    data = Path(path).expanduser().read_bytes()
+    if data.lstrip()[:1] == b"<":
+        raise ValueError(f"{path} is a web page. Open it in a browser; only a .json export can be loaded.")
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged or is not JSON: {error}") from None
+    if isinstance(document, dict) and "reports" in document:
+        _require_schema(document, path)
+        document = document["reports"]
+    return [
+        _report(entry, f"reports[{at}]", path)
+        for at, entry in enumerate(document if isinstance(document, list) else [document])
+    ]
+
+
+def _require_schema(document: object, path: object) -> None:
+    schema = document.get("schema") if isinstance(document, dict) else None
+    if type(schema) is not int or schema < 1:
+        raise ValueError(f"{path} is not an nbmem export: it has no schema number.")
+    if schema > SCHEMA:
+        raise ValueError(f"{path} has schema {schema}, and this nbmem reads up to {SCHEMA}. Upgrade nbmem.")
+
+
+def _report(entry: object, where: str, path: object) -> Report:
+    _require_schema(entry, path)
+    try:
+        return Report._of(decode(ReportData, entry, where))
+    except (ShapeError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: {error}.") from None

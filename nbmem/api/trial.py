@@ -1,0 +1,18 @@
+"""`nbmem.probe()`."""
+
+from __future__ import annotations
+
+from nbmem.api.caller import caller
+from nbmem.report import Report
+from nbmem.tracker import front
+from nbmem.tracker.options import checked
+from nbmem.tracker.trial import trial_report
+
+
+def probe(loader: object, **options: object) -> Report:
+    """Drive a bounded trial of a DataLoader or dataset, as `%dlprobe` does, and return its report.
+
+    Lists of values, or `num_workers="auto"`, make a sweep; its advice is `report.recommended`.
+    """
+    where = caller()
+    return trial_report(loader, checked(options, trial=True), front.current, where.scope, where.label)[0]

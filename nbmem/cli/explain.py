@@ -1,0 +1,42 @@
+"""`nbmem explain`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+
+from nbmem.cli.status import CommandError, Exit
+from nbmem.records.codec import encode
+from nbmem.records.finding import Finding
+from nbmem.records.settings import Settings
+from nbmem.render.text import sheet_text
+from nbmem.rules.catalogue import catalogue
+from nbmem.rules.pages import rule_sheet
+from nbmem.rules.reading import UnreadableText, explain_stream
+
+
+def main(options: argparse.Namespace) -> Exit:
+    if options.file in catalogue() and not os.path.exists(options.file):
+        print(sheet_text(rule_sheet(options.file)))
+        return Exit.OK
+    try:
+        findings = _read(options.file)
+    except UnreadableText as error:
+        raise CommandError(f"{'standard input' if options.file == '-' else options.file}: {error}") from None
+    if options.json:
+        print(json.dumps(encode(findings), indent=2))
+    else:
+        print("\n\n".join(map(str, findings)) or "This text has no error that nbmem knows.")
+    return Exit.OK
+
+
+def _read(name: str) -> list[Finding]:
+    if name != "-":
+        with open(name, "rb") as file:
+            return explain_stream(file, Settings())
+    if sys.stdin.isatty():
+        end = "Ctrl-Z, Enter" if os.name == "nt" else "Ctrl-D"
+        print(f"Paste the traceback, then press {end}.", file=sys.stderr)
+    return explain_stream(sys.stdin.buffer, Settings())

@@ -1,0 +1,42 @@
+"""Reads a notebook's code cells."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import nbformat
+
+from nbmem.cli.status import CommandError
+
+
+def read_notebook(path: Path) -> Any:
+    """A clean notebook of the code cells alone, since odd outputs or metadata should not stop a run."""
+    data = path.read_bytes()
+    try:
+        # From bytes, json takes UTF-16 and a byte-order mark, as Windows tools save them.
+        document = json.loads(data)
+        if document["nbformat"] < 4:
+            document = nbformat.reads(json.dumps(document), as_version=4)
+        metadata = document.get("metadata") or {}
+        kernel = metadata.get("kernelspec") or {}
+        notebook = nbformat.v4.new_notebook(
+            cells=[_cell(c) for c in document["cells"] if c["cell_type"] == "code"]
+        )
+        language = str(kernel.get("language") or "python")
+        notebook.metadata.kernel = str(kernel.get("name") or "python3")
+    except (ValueError, RecursionError) as error:
+        raise CommandError(f"{path} is not a notebook: it is not valid JSON ({str(error)[:100]}).") from None
+    except (LookupError, TypeError, AttributeError, nbformat.ValidationError):
+        raise CommandError(
+            f"{path} is not a notebook: its JSON has no list of cells in Jupyter's format."
+        ) from None
+    if not language.lower().startswith("python"):
+        raise CommandError(f"{path} is written in {language}, and nbmem runs only Python.")
+    return notebook
+
+
+def _cell(cell: dict[str, Any]) -> Any:
+    tags = list(dict.fromkeys((cell.get("metadata") or {}).get("tags") or ()))
+    return nbformat.v4.new_code_cell("".join(cell["source"]), metadata={"tags": tags})

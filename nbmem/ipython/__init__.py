@@ -1,0 +1,1 @@
+"""The IPython front: magics, cell hooks and outputs."""

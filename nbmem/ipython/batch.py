@@ -1,0 +1,40 @@
+"""The kernel's half of `nbmem run`."""
+
+from __future__ import annotations
+
+import json
+import multiprocessing
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from nbmem.ipython.extension import session_of
+from nbmem.report import Report
+from nbmem.tracker import history
+
+
+def attach(shell: InteractiveShell, spool: str, start_method: str | None) -> None:
+    """Measure every cell in detail, and append each report to `spool`, which outlives a kernel that dies."""
+
+    def write(report: Report) -> None:
+        with open(spool, "a", encoding="utf-8") as file:
+            file.write(json.dumps(report.to_dict()) + "\n")
+
+    # An auto-loaded extension may already have reported a dead kernel.
+    for report in history.history():
+        write(report)
+    history.listeners.append(write)
+    shell.run_line_magic("load_ext", "nbmem")
+    shell.run_line_magic("config", "NbMem.display = 'text'")
+    session = session_of(shell)
+    assert session is not None
+    session.detailed = True
+    session.notebook.sampler.hold("run")
+    if start_method is not None:
+        _make_default(start_method)
+
+
+def _make_default(method: str) -> None:
+    """Act as a platform whose default this is: the notebook may still call `set_start_method` once."""
+    default: Any = multiprocessing.context._default_context
+    default._default_context = multiprocessing.get_context(method)

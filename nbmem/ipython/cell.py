@@ -1,0 +1,182 @@
+"""One run of one cell, from its first hook to its report."""
+
+from __future__ import annotations
+
+import dataclasses
+import linecache
+import re
+import sys
+import time
+from collections.abc import Mapping
+from types import CodeType
+from typing import TYPE_CHECKING
+
+from nbmem.faults import shield
+from nbmem.ipython.headers import ARM, magics_of
+from nbmem.ipython.notebook import Notebook
+from nbmem.records.evidence import Evidence
+from nbmem.records.finding import Finding
+from nbmem.records.report import Kind, ReportData
+from nbmem.tracker import history
+from nbmem.tracker.failure import status_of, with_failure, with_machine
+
+if TYPE_CHECKING:
+    from nbmem.ipython.markers import Markers
+    from nbmem.sampler.sampling import Sampling
+    from nbmem.tracker.measurement import Measurement
+
+_JOURNAL_HOLDERS = 8
+
+
+class Cell:
+    def __init__(self, notebook: Notebook, raw: str, filename: str | None, number: int | None) -> None:
+        self.raw, self.label = raw, f"In [{number}]"
+        # IPython drops leading blank lines before it counts.
+        self.source = re.sub(r"\A(?:[ \t]*\r?\n)+", "", raw)
+        self.magics = magics_of(self.source)
+        self.scope, self.desk = notebook.scope(filename), notebook.desk()
+        self.measurement: Measurement | None = None
+        self._notebook = notebook
+        self._markers: Markers | None = None
+        self._guarded: Sampling | None = None
+        self._started = time.time()
+        self._earlier_error = id(getattr(sys, "last_value", None))
+        if "time" in self.magics:
+            self.scope.timed_offset = self.magics.index("time") + 1
+
+    @property
+    def busy(self) -> bool:
+        """Whether it is using the sidecar."""
+        return self.measurement is not None or self._guarded is not None
+
+    def entering(self, code: CodeType) -> None:
+        """Tell the sidecar of a statement before it runs: no thread can look while it holds the GIL."""
+        sampling = self.measurement.sampling if self.measurement else self._guarded
+        if sampling is not None:
+            sampling.entering(code)
+
+    def mark_lines(self) -> None:
+        """Must come before the cell is compiled."""
+        with shield("marking the cell's lines"):
+            from nbmem.ipython.markers import Markers
+
+            self._markers = Markers(self._notebook.shell, self.scope)
+            self._markers.install()
+
+    def guard(self) -> None:
+        """Sample the cell for `%memguard` alone."""
+        self._guarded = self._notebook.sampler.begin(self.scope, self.label, self.source, detail=False)
+
+    def measure(self, kind: Kind, *, detail: bool, overrides: Mapping[str, object] | None = None) -> None:
+        from nbmem.tensors.watch import Carry
+        from nbmem.tracker.measurement import Measurement, Plan
+
+        notebook = self._notebook
+        notebook.carry = notebook.carry or Carry()
+        plan = Plan(kind, self.label, self.source, detail=detail, overrides=overrides)
+        measurement = self.measurement = Measurement(
+            plan, self.scope, self.desk, notebook.sampler, notebook.carry
+        )
+        if kind != "auto":
+            self._restore_header()
+            # Before the measurement, so that the widget's own imports are not billed to the cell.
+            with shield("the live widget"):
+                notebook.presenter.begin(self.label, self.source, measurement.snapshot)
+        measurement.start()
+
+    def _restore_header(self) -> None:
+        """Tracebacks quote neighbouring lines: show the header as it was typed, not what it became."""
+        lines = linecache.getlines(self.scope.filename or "")
+        if lines and lines[0].startswith(ARM) and self.source.startswith("%%"):
+            lines[0] = f"# {self.source.splitlines()[0]}\n"
+
+    def abandon(self) -> None:
+        """Stop measuring and leave no report."""
+        measurement, markers, guarded = self.measurement, self._markers, self._guarded
+        self.measurement = self._markers = self._guarded = None
+        try:
+            if measurement is not None:
+                self._notebook.carry = None
+                measurement.abandon()
+        finally:
+            if markers is not None:
+                markers.remove()
+            if guarded is not None:
+                guarded.stop()
+
+    def _printed_error(self) -> BaseException | None:
+        """`%run` prints a traceback and then lets the cell succeed. So does `%time` before IPython 9."""
+        latest = getattr(sys, "last_value", None)
+        ran = re.search(r"(?m)^\s*(?:%run|%%?time)\s", self.source) and id(latest) != self._earlier_error
+        return latest if ran and isinstance(latest, Exception) else None
+
+    def finish(self, error: BaseException | None) -> None:
+        try:
+            error = self._printed_error() if error is None else error
+            if self.measurement is None:
+                self.abandon()
+                self._explain(error)
+            else:
+                data = self.measurement.finish(error)
+                self.measurement = None
+                self._report(data)
+        finally:
+            self.abandon()
+
+    def _report(self, data: ReportData) -> None:
+        notebook = self._notebook
+        news = notebook.repeats.fresh(data.findings)
+        if data.kind == "auto":
+            data = _with_findings(data, news)
+        report = history.keep(data)
+        moved = _moved(data) >= max(1, notebook.settings().quiet_bytes)
+        if moved and notebook.carry is not None:
+            with shield("the journal's holders"):
+                notebook.sampler.remember(notebook.carry.largest(_JOURNAL_HOLDERS))
+        with shield("showing the report"):
+            if data.kind != "auto":
+                notebook.presenter.finish(report, shown=self.desk.shown)
+            elif moved or report.findings:
+                notebook.presenter.brief(report, shown=self.desk.shown)
+
+    def _explain(self, error: BaseException | None) -> None:
+        if error is not None:
+            evidence = with_failure(Evidence(), error, self.scope, self.desk)
+            if evidence.failure is not None or evidence.loaders:
+                self.desk.record(self.desk.judge(with_machine(evidence)))
+        if findings := self.desk.findings:
+            seconds = time.time() - self._started
+            data = ReportData(
+                "error",
+                self.label,
+                self.source,
+                1,
+                status_of(error),
+                self._started,
+                seconds,
+                findings=findings,
+            )
+            report = history.keep(data)
+            if set(findings) - set(self.desk.shown):
+                self._notebook.presenter.brief(report, shown=self.desk.shown)
+
+
+def _with_findings(data: ReportData, findings: tuple[Finding, ...]) -> ReportData:
+    timeline = data.timeline
+    if timeline is not None:
+        rules = {finding.rule for finding in findings}
+        marks = tuple(mark for mark in timeline.marks if mark.kind != "finding" or mark.label in rules)
+        timeline = dataclasses.replace(timeline, marks=marks)
+    return dataclasses.replace(data, findings=findings, timeline=timeline)
+
+
+def _moved(report: ReportData) -> int:
+    """The most that tensors, or other large variables, changed by.
+
+    The process's own size is left out: imports and the heap move it in nearly every cell.
+    """
+    changes = [abs(use.after - use.before) for use in report.devices.values()]
+    changes += [abs(row.bytes) for row in report.tensors[:1]]
+    if report.growth is not None:
+        changes += map(abs, report.growth.variables.values())
+    return max(changes, default=0)

@@ -1,0 +1,106 @@
+"""Loading and unloading."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics
+
+from nbmem.faults import shield
+from nbmem.ipython.headers import HeaderTransformer
+from nbmem.ipython.magics.general import GeneralMagics
+from nbmem.ipython.magics.loaders import LoaderMagics
+from nbmem.ipython.magics.memory import MemoryMagics
+from nbmem.ipython.notebook import Notebook
+from nbmem.ipython.session import RunningDesk, Session
+from nbmem.patching import Patch
+from nbmem.records.evidence import Evidence
+from nbmem.tracker import front, history
+
+_undo = contextlib.ExitStack()
+
+
+def session_of(shell: InteractiveShell) -> Session | None:
+    return getattr(shell, "_nbmem", None)
+
+
+def load(shell: InteractiveShell) -> None:
+    if session_of(shell) is not None:
+        return
+    session = Session(shell)
+    _undo.callback(session.close)
+    vars(shell)["_nbmem"] = session
+    _undo.callback(vars(shell).pop, "_nbmem")
+    _undo.callback(setattr, front, "current", front.current)
+    front.current = session.notebook
+    _add(shell.configurables, session.notebook.config)
+    _add(shell.input_transformers_cleanup, HeaderTransformer(shell.input_transformer_manager))
+    for event, hook in (("pre_run_cell", session.before_cell), ("post_run_cell", session.after_cell)):
+        shell.events.register(event, hook)
+        _undo.callback(shell.events.unregister, event, hook)
+    _undo.callback(_watch_statements(shell, session).undo)
+    for kind in (MemoryMagics, LoaderMagics, GeneralMagics):
+        magics = kind(shell, session)
+        shell.register_magics(magics)
+        _undo.callback(_unregister, shell, magics)
+    _undo.callback(_stop_shipping)
+    with shield("the launch check"):
+        from nbmem.loaders.launch.preflight import Preflight
+
+        preflight = Preflight(lambda: session.cell.scope, RunningDesk(session))
+        _undo.callback(preflight.uninstall)
+        preflight.install()
+    if session.notebook.settings().report_dead_kernel:
+        with shield("looking for a dead kernel"):
+            _report_death(session.notebook)
+
+
+def unload(shell: InteractiveShell) -> None:
+    with shield("unloading"):
+        _undo.close()
+
+
+def _add(items: list[Any], item: object) -> None:
+    items.append(item)
+    _undo.callback(lambda: items.remove(item) if item in items else None)
+
+
+def _watch_statements(shell: InteractiveShell, session: Session) -> Patch:
+    run_code: Any = shell.run_code
+
+    # Not async, so that it has returned, and is in no traceback, by the time the statement runs.
+    def announced(code: Any, *args: Any, **kwargs: Any) -> Any:
+        session.before_statement(code)
+        return run_code(code, *args, **kwargs)
+
+    return Patch(shell, "run_code", announced)
+
+
+def _unregister(shell: Any, magics: Magics) -> None:
+    manager = shell.magics_manager
+    for kind, table in magics.magics.items():
+        for name in table:
+            manager.magics[kind].pop(name, None)
+    manager.registry.pop(type(magics).__name__, None)
+    if magics in shell.configurables:
+        shell.configurables.remove(magics)
+
+
+def _stop_shipping() -> None:
+    if (shipping := sys.modules.get("nbmem.loaders.launch.shipping")) is not None:
+        shipping.disable()
+
+
+def _report_death(notebook: Notebook) -> None:
+    from nbmem.sampler.death import find_death
+
+    if (found := find_death()) is not None:
+        data, death = found
+        findings = notebook.desk().judge(Evidence(death=death))
+        report = history.keep(dataclasses.replace(data, findings=findings))
+        if findings:
+            notebook.show(report)

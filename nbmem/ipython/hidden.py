@@ -1,0 +1,104 @@
+"""What IPython holds on the user's behalf: displayed values, and the last error's frames."""
+
+from __future__ import annotations
+
+import builtins
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType, TracebackType
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from nbmem.paths import is_a
+from nbmem.scope import Hidden
+
+_RECENT = ("_", "__", "___")
+_NUMBERED = re.compile(r"_\d+")
+_LAST_ERROR = ("last_type", "last_value", "last_traceback", "last_exc")
+_MOST_ERRORS = 20
+
+
+def hidden(shell: InteractiveShell) -> list[Hidden]:
+    """The clearest names come first."""
+    found = [Hidden(f"Out[{number}]", "output", value) for number, value in list(_cache(shell).items())]
+    numbered = {id(held.value) for held in found}
+    for name in _RECENT:
+        values = [getattr(shell.displayhook, name, None), shell.user_ns_hidden.get(name)]
+        values += [vars(builtins).get(name), shell.user_ns.get(name)]
+        found += [Hidden(name, "output", value) for value in {id(v): v for v in values}.values()]
+    found += [
+        Hidden(name, "output", value)
+        for name, value in list(shell.user_ns_hidden.items())
+        if id(value) not in numbered and _NUMBERED.fullmatch(name)
+    ]
+    found.append(Hidden("<last result>", "output", getattr(shell.last_execution_result, "result", None)))
+    found += _failure(shell)
+    names = {(id(held.value), held.kind) for held in found if held.name != "<last result>"}
+    return [
+        held
+        for held in found
+        if held.value is not None
+        and not (held.name == "<last result>" and (id(held.value), held.kind) in names)
+    ]
+
+
+def _cache(shell: InteractiveShell) -> dict[int, object]:
+    return shell.history_manager.output_hist if shell.history_manager else {}
+
+
+def _failure(shell: InteractiveShell) -> Iterator[Hidden]:
+    errors = _errors(shell)
+    tracebacks = [vars(sys).get("last_traceback"), getattr(shell.InteractiveTB, "tb", None)]
+    tracebacks += [BaseException.__traceback__.__get__(error) for error in errors]  # type: ignore[union-attr]
+    frames = {id(f): f for tb in tracebacks if type(tb) is TracebackType for f, _ in traceback.walk_tb(tb)}
+    for frame in frames.values():
+        if _is_finished_call(frame):
+            for name, value in list(frame.f_locals.items()):
+                yield Hidden(f"<traceback: {frame.f_code.co_name}()>.{name}", "traceback", value)
+    for error in errors:
+        yield Hidden("sys.last_value", "traceback", error)
+
+
+def _errors(shell: InteractiveShell) -> list[BaseException]:
+    """The last error, and those that it was raised from."""
+    pending = [vars(sys).get("last_value"), getattr(shell.last_execution_result, "error_in_exec", None)]
+    found: dict[int, Any] = {}
+    while pending and len(found) < _MOST_ERRORS:
+        error = pending.pop(0)
+        if is_a(error, BaseException) and id(error) not in found:
+            found[id(error)] = error
+            pending += [vars(BaseException)[link].__get__(error) for link in ("__cause__", "__context__")]
+    return list(found.values())
+
+
+def _is_finished_call(frame: FrameType) -> bool:
+    """Reading a frame's locals leaves a copy on it, which only a frame that has ended can afford."""
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED) and package not in ("IPython", "nbmem")
+
+
+def release(shell: InteractiveShell) -> None:
+    """Drop all that `hidden` lists. A variable of the user's own that is called `_` or `_3` stays."""
+    hook, ours = shell.displayhook, shell.user_ns_hidden
+    for name in [name for name in ours if name in _RECENT or _NUMBERED.fullmatch(name)]:
+        if name in shell.user_ns and shell.user_ns[name] is ours[name]:
+            del shell.user_ns[name]
+        del ours[name]
+    for name in _RECENT:
+        if name in shell.user_ns and shell.user_ns[name] is getattr(hook, name):
+            del shell.user_ns[name]
+        setattr(hook, name, "")
+        if name not in shell.user_ns:
+            shell.user_ns[name] = ours[name] = ""
+    _cache(shell).clear()
+    if not callable(vars(builtins).get("_")):  # gettext installs its function there
+        vars(builtins).pop("_", None)
+    for name in _LAST_ERROR:
+        vars(sys).pop(name, None)
+    shell.InteractiveTB.tb = None
+    if result := shell.last_execution_result:
+        result.result = result.error_in_exec = None

@@ -1,0 +1,1 @@
+"""The magics. Their docstrings are their help."""

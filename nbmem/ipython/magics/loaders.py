@@ -1,0 +1,85 @@
+"""Magics about DataLoaders."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import line_cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
+
+from nbmem.ipython.magics.base import SessionMagics
+from nbmem.records.sheet import Sheet
+
+
+@magics_class
+class LoaderMagics(SessionMagics):
+    @no_var_expand
+    @needs_local_scope
+    @line_cell_magic
+    def dlprobe(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> object:
+        """Measure DataLoaders and find what is wrong with them.
+
+        %%dlprobe [key=value ...]
+            Run the cell, with these settings on every loader that it iterates, for this cell only.
+        %dlprobe LOADER_OR_DATASET [key=value[,value...] ...]
+            Drive a bounded trial. Lists, or num_workers=auto, make a sweep that ends in advice.
+
+        Keys: num_workers, batch_size, prefetch_factor, persistent_workers, pin_memory, timeout and
+        start_method. A trial also takes batches and seconds, which bound each setting, and
+        scan=True, which reads the whole dataset and lists every bad sample.
+        """
+        __tracebackhide__ = True
+        from nbmem.ipython.arguments import header_options
+
+        namespace = self.namespace(local_ns)
+        if cell is not None:
+            overrides = header_options([("dlprobe", line)], namespace)
+            return self.run_measured(f"%%dlprobe {line}\n{cell}", local_ns, overrides)
+        self._trial(line, namespace)
+        return None
+
+    def _trial(self, line: str, namespace: dict[str, Any]) -> None:
+        from nbmem.ipython.arguments import expression, loader_options, words
+        from nbmem.tracker.options import nearest
+        from nbmem.tracker.trial import trial_report
+
+        tokens = words(line)
+        if not tokens or tokens[1:2] == ["="] or tokens[0].startswith("--"):
+            raise UsageError(
+                "%dlprobe needs a loader or dataset first, as in `%dlprobe loader num_workers=auto`. "
+                "To probe a whole cell, write %%dlprobe."
+            )
+        name = expression(tokens[0])
+        options = loader_options(tokens[2:] if tokens[1:2] == [","] else tokens[1:], namespace, trial=True)
+        if name.isidentifier() and name not in namespace:
+            raise UsageError(
+                f"There is no variable {name}.{nearest(name, self.session.cell.scope.variables())}"
+            )
+        target, cell = eval(name, namespace), self.session.cell
+        try:
+            report, desk = trial_report(target, options, self.notebook, cell.scope, cell.label, name)
+        except (TypeError, ValueError) as error:
+            raise UsageError(str(error)) from None
+        # Drawing can leave a cycle of frames, through which this one would keep the loader.
+        del target
+        self.notebook.show(report, desk.shown)
+
+    @line_magic
+    def spawnfix(self, line: str) -> None:
+        """Make code that is defined in the notebook work in spawn and forkserver workers.
+
+        %spawnfix on|off  switch it; with no word, say whether it is on
+        """
+        from nbmem.ipython.arguments import choice
+        from nbmem.loaders.launch import shipping
+
+        mode = choice("spawnfix", line, ("on", "off"))
+        if mode == "on":
+            shipping.enable()
+        elif mode == "off":
+            shipping.disable()
+        else:
+            state, other = ("on", "off") if shipping.enabled() else ("off", "on")
+            self.notebook.presenter.sheet(
+                Sheet(f"spawnfix is {state}.", (f"`%spawnfix {other}` switches it.",))
+            )

@@ -1,0 +1,139 @@
+"""Magics about memory."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import line_cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
+
+from nbmem.ipython.magics.base import SessionMagics
+from nbmem.records.sheet import Sheet
+from nbmem.tracker.history import history
+from nbmem.units import parse_size, size
+
+
+@magics_class
+class MemoryMagics(SessionMagics):
+    @no_var_expand
+    @needs_local_scope
+    @line_cell_magic
+    def memtrack(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> object:
+        """Track tensor and process memory.
+
+        %memtrack            show what is live and free, and track every later cell
+        %memtrack on|off     track every later cell: one line when 1 MiB moved or something was found
+        %memtrack STATEMENT  full detail for one statement
+        %%memtrack           full detail for the cell: tensor diff, exact peak, timeline, findings
+        """
+        __tracebackhide__ = True
+        from nbmem.ipython.arguments import choice, header_options, words
+
+        if cell is not None:
+            header_options([("memtrack", line)], {})
+            return self.run_measured(f"%%memtrack\n{cell}", local_ns)
+        word = " ".join(words(line))
+        is_name = word.isidentifier() and word not in self.namespace(local_ns) and word != "pass"
+        if word not in ("", "on", "off") and not is_name:
+            return self.run_measured(line, local_ns)
+        mode = choice("memtrack", line, ("on", "off"))
+        self.session.track(mode != "off")
+        if mode is None:
+            self.notebook.presenter.sheet(self._overview())
+        return None
+
+    def _overview(self) -> Sheet:
+        from nbmem.devices.registry import read
+        from nbmem.host.limits import memory
+        from nbmem.host.process import resident
+        from nbmem.tensors.who import who
+
+        limit, free, kind = memory()
+        room = [f"The process uses {size(resident())}; {size(free)} of {size(limit)} is free ({kind})."]
+        room += [f"{a.device} has {size(a.free)} of {size(a.total)} free." for a in read() if a.total]
+        live = who(self.session.cell.scope, None)
+        state = "Every later cell is tracked, until `%memtrack off`."
+        return dataclasses.replace(live, blocks=(" ".join(room), *live.blocks, state))
+
+    @no_var_expand
+    @line_magic
+    def memwho(self, line: str) -> None:
+        """List live memory by holder.
+
+        %memwho       every holder; a model or optimizer is one row that opens
+        %memwho NAME  all that keeps NAME's memory alive, and what deleting it would free
+        """
+        from nbmem.ipython.arguments import words
+        from nbmem.tensors.who import who
+
+        try:
+            sheet = who(self.session.cell.scope, " ".join(words(line)) or None)
+        except LookupError as error:
+            raise UsageError(error.args[0]) from None
+        self.notebook.presenter.sheet(sheet)
+
+    @line_magic
+    def memfree(self, line: str) -> None:
+        """Release what only the output cache, the last traceback, cycles and allocator caches hold.
+
+        %memfree            release it, and say what came back; %debug for the last error ends with it
+        %memfree --dry-run  only list it
+
+        No variable of yours is touched.
+        """
+        from nbmem.ipython.arguments import choice
+        from nbmem.ipython.hidden import release
+        from nbmem.tensors.free import free
+
+        dry_run = choice("memfree", re.sub(r"^\s*(-*dry[-_]run|-n)\b", "--dry-run", line), ("--dry-run",))
+        sheet = free(self.session.cell.scope, lambda: release(self.notebook.shell), dry_run=bool(dry_run))
+        if not dry_run:
+            self.notebook.repeats.forget()
+        self.notebook.presenter.sheet(sheet)
+
+    @line_magic
+    def memtimeline(self, line: str) -> None:
+        """Show all tracked cells on one interactive timeline."""
+        from nbmem.ipython.arguments import words
+
+        if words(line):
+            raise UsageError("%memtimeline takes no options.")
+        if reports := history():
+            self.notebook.presenter.timeline(reports)
+        else:
+            hint = "Run `%memtrack on`, or put `%%memtrack` above a cell."
+            self.notebook.presenter.sheet(Sheet("No cell has been tracked yet.", (hint,)))
+
+    @line_magic
+    def memguard(self, line: str) -> None:
+        """Interrupt a cell before memory runs out, so that the kernel and its variables survive.
+
+        %memguard       just under the tightest limit
+        %memguard 2GiB  when the kernel and its workers use this much
+        %memguard 90%   at this share of the tightest limit
+        %memguard off
+        """
+        text = line.partition("#")[0].strip().lower()
+        if text == "off":
+            self.notebook.sampler.unguard()
+            return
+        try:
+            sheet = self.notebook.sampler.guard(_guard_limit(text))
+        except ValueError as error:
+            raise UsageError(f"%memguard: {error}") from None
+        self.session.guard_this_cell()
+        self.notebook.presenter.sheet(sheet)
+
+
+def _guard_limit(text: str) -> int | float | None:
+    if text in ("", "on"):
+        return None
+    if share := re.fullmatch(r"(\d+(?:\.\d*)?)\s*%", text):
+        if not 0 < float(share[1]) <= 100:
+            raise ValueError(f"{text} is not a share of the limit; give one above 0% and up to 100%.")
+        return float(share[1]) / 100
+    if re.fullmatch(r"[\d.]{1,6}", text):
+        raise ValueError(f"{text} needs a unit, as in 2GiB or 90%.")
+    return parse_size(text)

@@ -1,0 +1,85 @@
+"""What all cells of a kernel share: settings, outputs, the sidecar and the cell index."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from nbmem.ipython.config import configured, settings_of
+from nbmem.ipython.scope import CellIndex, NotebookScope
+from nbmem.records.finding import Finding
+from nbmem.records.report import ReportData
+from nbmem.records.settings import Settings
+from nbmem.tracker.desk import Repeats, ReportDesk
+from nbmem.tracker.front import Front
+
+if TYPE_CHECKING:
+    from nbmem.ipython.display import Presenter
+    from nbmem.sampler.service import Sampler
+    from nbmem.tensors.watch import Carry
+
+
+class Notebook(Front):
+    checks_loaders = True
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        self.shell = shell
+        self.config = configured(shell.config)
+        self.index = CellIndex(shell)
+        self.repeats = Repeats()
+        self.carry: Carry | None = None  # the last census, while no untracked code has run since
+        self._pid = os.getpid()
+
+    @functools.cached_property
+    def presenter(self) -> Presenter:
+        from nbmem.ipython.display import Presenter
+
+        return Presenter(self.shell, self.settings)
+
+    @functools.cached_property
+    def sampler(self) -> Sampler:
+        from nbmem.sampler.service import Sampler
+
+        return Sampler(self.settings)
+
+    @property
+    def guarded(self) -> bool:
+        return "sampler" in vars(self) and self.sampler.guarded
+
+    def settings(self) -> Settings:
+        return settings_of(self.config)
+
+    def scope(self, filename: str | None = None) -> NotebookScope:
+        return NotebookScope(self.shell, self.index, filename)
+
+    def desk(self) -> ReportDesk:
+        return ReportDesk(self.settings, True, self.announce)
+
+    def show(self, report: ReportData, shown: Collection[Finding] = ()) -> None:
+        if os.getpid() != self._pid:
+            # A forked rank inherits this object, but not a working channel for widgets.
+            super().show(report, shown)
+        else:
+            self.presenter.finish(report, shown=shown)
+
+    def announce(self, findings: Sequence[Finding]) -> None:
+        self.presenter.findings(findings)
+
+    def progress(self, fraction: float, text: str) -> None:
+        self.presenter.progress(fraction, text)
+
+    def end_progress(self) -> None:
+        self.presenter.end_progress()
+
+    def close(self) -> None:
+        self.carry = None
+        try:
+            if "sampler" in vars(self):
+                self.sampler.close()
+        finally:
+            if "presenter" in vars(self):
+                self.presenter.close()

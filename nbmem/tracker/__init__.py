@@ -1,0 +1,1 @@
+"""From collectors to evidence to a report, for any front."""

@@ -1,0 +1,30 @@
+"""The latest reports of this process."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+
+from nbmem.records.report import ReportData
+from nbmem.report import Report
+
+_reports: collections.deque[Report] = collections.deque(maxlen=1000)
+listeners: list[Callable[[Report], None]] = []
+
+
+def keep(data: ReportData) -> Report:
+    report = Report._of(data)
+    _reports.append(report)
+    for listener in listeners:
+        listener(report)
+    return report
+
+
+def history() -> list[Report]:
+    """The latest 1,000 reports, oldest first."""
+    return list(_reports)
+
+
+def last() -> Report | None:
+    """The latest report, or None if there is none yet."""
+    return _reports[-1] if _reports else None

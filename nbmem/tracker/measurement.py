@@ -1,0 +1,184 @@
+"""Runs the collectors around one cell or block, and turns what they saw into its report."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+from nbmem.faults import shield
+from nbmem.host.process import resident
+from nbmem.loaders.probe import Probe, ProbeResult
+from nbmem.records.evidence import Evidence
+from nbmem.records.host import ProcessUse
+from nbmem.records.report import Kind, ReportData
+from nbmem.records.timeline import Timeline
+from nbmem.sampler.sampling import Sampling
+from nbmem.sampler.service import Sampler
+from nbmem.scope import Scope
+from nbmem.tensors.watch import Carry, TensorResult, TensorWatch
+from nbmem.tracker.desk import ReportDesk
+from nbmem.tracker.failure import status_of, with_failure, with_machine
+from nbmem.tracker.timeline import annotated, joined
+
+T = TypeVar("T")
+_NESTED = "It ran inside another detailed measurement, so its peak is a lower bound."
+
+
+@dataclass(frozen=True)
+class Plan:
+    kind: Kind
+    label: str
+    source: str = ""
+    first_line: int = 1
+    detail: bool = False  # the exact peak, with lines
+    overrides: Mapping[str, object] | None = None  # not None: probe the loaders
+
+
+class Measurement:
+    # torch has one profiler to a thread, so only the outermost measurement can have the exact peak.
+    _detailed: ClassVar[Measurement | None] = None
+
+    def __init__(
+        self, plan: Plan, scope: Scope, desk: ReportDesk, sampler: Sampler | None, carry: Carry | None = None
+    ) -> None:
+        self.plan, self._scope, self._desk = plan, scope, desk
+        self._sampler, self._carry = sampler, carry
+        self._sampling: Sampling | None = None
+        self._watch: TensorWatch | None = None
+        self._probe: Probe | None = None
+        self._remarks: tuple[str, ...] = ()
+        self._resident: int | None = None
+        self._started, self._clock = time.time(), time.perf_counter()
+
+    def start(self) -> None:
+        try:
+            self._start()
+        except BaseException:
+            self.abandon()
+            raise
+
+    def _start(self) -> None:
+        plan = self.plan
+        if self._sampler is not None:
+            with shield("the timeline"):
+                fine = plan.detail or plan.overrides is not None
+                self._sampling = self._sampler.begin(self._scope, plan.label, plan.source, detail=fine)
+        if plan.detail and Measurement._detailed is None:
+            Measurement._detailed = self
+        elif plan.detail:
+            self._remarks = (_NESTED,)
+        with shield("the tensor count"):
+            detail = Measurement._detailed is self
+            watch = self._watch = TensorWatch(
+                self._scope, self._desk.settings, detail=detail, carry=self._carry
+            )
+            watch.start()
+        if plan.overrides is not None:
+            with shield("the loader probe"):
+                self._probe = Probe(plan.overrides, self._scope, self._desk)
+                self._probe.start()
+        self._resident = _attempt("reading process memory", resident)
+        self._started, self._clock = time.time(), time.perf_counter()
+
+    def snapshot(self) -> Timeline:
+        """The timeline so far. Safe from any thread."""
+        sampling, watch = self._sampling, self._watch
+        sampled = sampling.snapshot() if sampling else Timeline(self._started)
+        return joined(sampled, watch.series() if watch else ())
+
+    @property
+    def sampling(self) -> Sampling | None:
+        return self._sampling
+
+    def abandon(self) -> None:
+        self._stop(None)
+
+    def _stop(
+        self, error: BaseException | None
+    ) -> tuple[ProbeResult | None, TensorResult | None, Timeline | None]:
+        probe, watch, sampling = self._probe, self._watch, self._sampling
+        probed = counted = sampled = None
+        # Nested, so that an interrupt in one collector still stops the others.
+        try:
+            probed = _attempt("the loader probe", lambda: probe.stop(error)) if probe else None
+        finally:
+            try:
+                counted = _attempt("the tensor count", watch.stop) if watch else None
+            finally:
+                if Measurement._detailed is self:
+                    Measurement._detailed = None
+                sampled = _attempt("the timeline", sampling.stop) if sampling else None
+        self._probe = self._watch = self._sampling = None
+        return probed, counted, sampled
+
+    def finish(self, error: BaseException | None) -> ReportData:
+        seconds = time.perf_counter() - self._clock
+        with contextlib.ExitStack() as unfinished:
+            unfinished.callback(self.abandon)
+            after = _attempt("reading process memory", resident)
+            probed, counted, sampled = self._stop(error)
+        evidence = Evidence(
+            memory=counted.evidence if counted else None,
+            loaders=probed.loaders if probed else (),
+            launches=probed.launches if probed else (),
+        )
+        evidence = with_machine(with_failure(evidence, error, self._scope, self._desk))
+        with shield("the rules"):
+            self._desk.record(self._desk.judge(evidence))
+        plan = self.plan
+        report = ReportData(
+            kind=plan.kind,
+            label=plan.label,
+            source=plan.source,
+            first_line=plan.first_line,
+            status=status_of(error),
+            started=self._started,
+            seconds=seconds,
+            devices=counted.devices if counted else {},
+            tensors=counted.rows if counted else (),
+            process=self._process(after, evidence, sampled),
+            growth=counted.growth if counted else None,
+            accelerators=evidence.accelerators,
+            loaders=probed.uses if probed else (),
+            findings=self._desk.findings,
+            remarks=(
+                *self._remarks,
+                *(counted.remarks if counted else ()),
+                *(probed.remarks if probed else ()),
+            ),
+        )
+        if sampled is None:
+            return report
+        timeline = joined(sampled, counted.series if counted else ())
+        return dataclasses.replace(
+            report, timeline=annotated(timeline, report, probed.marks if probed else ())
+        )
+
+    def _process(self, after: int | None, evidence: Evidence, sampled: Timeline | None) -> ProcessUse | None:
+        if self._resident is None or after is None:
+            return None
+        samples = [
+            max(s.values, default=0) for s in (sampled.series if sampled else ()) if s.name == "process"
+        ]
+        use = ProcessUse(self._resident, after, max(self._resident, after, *samples))
+        if (limits := evidence.limits) is None:
+            return use
+        return dataclasses.replace(
+            use, free=limits.memory_free, limit=limits.memory_limit, limit_kind=limits.memory_kind
+        )
+
+
+if hasattr(os, "register_at_fork"):
+    # A rank forked inside a tracked cell has a profiler of its own.
+    os.register_at_fork(after_in_child=lambda: setattr(Measurement, "_detailed", None))
+
+
+def _attempt(what: str, action: Callable[[], T]) -> T | None:
+    with shield(what):
+        return action()
+    return None

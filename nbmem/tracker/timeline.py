@@ -1,0 +1,45 @@
+"""Puts what the collectors timed by the wall clock onto the sampler's timeline."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from nbmem.records.report import ReportData
+from nbmem.records.timeline import Mark, Series, Timeline
+from nbmem.units import size
+
+_MOST_EPOCHS = 50
+
+
+def joined(timeline: Timeline, extra: Sequence[Series]) -> Timeline:
+    """Where both have a series of one name, the collector's stands: it sees every allocation."""
+    moved = [
+        dataclasses.replace(series, times=tuple(_offset(timeline, time) for time in series.times))
+        for series in extra
+        if series.times
+    ]
+    limits = {series.name: series.limit for series in timeline.series}
+    moved = [dataclasses.replace(series, limit=series.limit or limits.get(series.name)) for series in moved]
+    names = {series.name for series in moved}
+    return dataclasses.replace(
+        timeline, series=(*(s for s in timeline.series if s.name not in names), *moved)
+    )
+
+
+def annotated(timeline: Timeline, report: ReportData, epochs: Sequence[Mark]) -> Timeline:
+    marks = list(epochs[:: len(epochs) // _MOST_EPOCHS + 1])
+    for device, use in report.devices.items():
+        if use.peak_time is not None and use.peak > use.before:
+            line = f", line {use.peak_line}" if use.peak_line else ""
+            marks.append(Mark(use.peak_time, "peak", f"{device} peak {size(use.peak)}{line}"))
+    ended = report.started + report.seconds
+    marks += [Mark(finding.time or ended, "finding", finding.rule) for finding in report.findings]
+    placed = [dataclasses.replace(mark, time=_offset(timeline, mark.time)) for mark in marks]
+    return dataclasses.replace(
+        timeline, marks=tuple(sorted((*timeline.marks, *placed), key=lambda mark: mark.time))
+    )
+
+
+def _offset(timeline: Timeline, time: float) -> float:
+    return round(max(0.0, time - timeline.started), 4)
