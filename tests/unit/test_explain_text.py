@@ -1,0 +1,209 @@
+"""Pasted error texts: wordings, the forms they arrive in, and what is said about them."""
+
+import html
+import itertools
+import json
+import re
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from nbmem.records.settings import Settings
+from nbmem.rules.reading import explain_text
+from nbmem.rules.reading.decoding import PIECE
+from tests.support import error_texts as texts
+
+
+def rules(text, **options):
+    return [finding.rule for finding in explain_text(text, Settings(), **options)]
+
+
+def only(text, **options):
+    (finding,) = explain_text(text, Settings(), **options)
+    return finding
+
+
+def by_line(change):
+    return lambda text: "".join(
+        change(number, line) + "\n" for number, line in enumerate(text.splitlines(), 8)
+    )
+
+
+def word_wrapped(text):
+    return "\n".join(textwrap.fill(line, 50, break_long_words=False) for line in text.splitlines())
+
+
+def cut_at(width):
+    return by_line(lambda _, line: "\n".join(re.findall(f".{{1,{width}}}", line)))
+
+
+def from_powershell(text):
+    first, _, rest = text.partition("\n")
+    return (
+        f"python : {first}\nAt line:1 char:1\n+ python train.py *> log.txt\n+ ~~~~~~~~~~~~~~~~~~~~~~~~~~\n"
+        f"    + CategoryInfo          : NotSpecified: ({first[:40]}:String) [], RemoteException\n"
+        f"    + FullyQualifiedErrorId : NativeCommandError\n \n{rest}"
+    ).replace("\n", "\r\n")
+
+
+NUMBERED = by_line(lambda number, line: f"{number:6}\t{line}")
+RANKED = by_line(lambda _, line: f"[rank3]: {line}")
+FORMS = {
+    "plain": str,
+    "old Mac line ends": lambda text: text.replace("\n", "\r"),
+    "cat -n": NUMBERED,
+    "grep -n": by_line(lambda number, line: f"{number}:{line}"),
+    "srun": by_line(lambda _, line: f" 2: {line}"),
+    "rank": RANKED,
+    "timestamps": by_line(lambda number, line: f"2031-05-06T07:08:{number:02}.123456Z {line}"),
+    "a logger's own": by_line(lambda number, line: f"{number * 1.5:.1f}s {number} [job/trainer] {line}"),
+    "quoted": by_line(lambda _, line: f"> {line}"),
+    "no indents": by_line(lambda _, line: line.strip()),
+    "run together": lambda text: "".join(map(str.strip, text.splitlines())),
+    "one line with spaces": lambda text: " ".join(text.split()),
+    "wrapped": word_wrapped,
+    "wrapped, numbered and ranked": lambda text: NUMBERED(RANKED(word_wrapped(text))),
+    "cut at 80": cut_at(80),
+    "colours": lambda text: re.sub(r"(\w+)", "\x1b[38;5;28m\\1\x1b[39;00m", text),
+    "colours without escape": lambda text: re.sub(r"(\w+Error)", "[0;31m\\1[0m", text),
+    "hard spaces": lambda text: text.replace(" ", "\u00a0"),
+    "HTML": html.escape,
+    "JSON": lambda text: json.dumps({"level": "error", "message": text}),
+    "Docker's log file": by_line(
+        lambda _, line: json.dumps({"log": line + "\n", "stream": "stderr", "time": "0"}, separators=",:")
+    ),
+    "PowerShell": from_powershell,
+    "after a progress bar": lambda text: "\r 12%|##   | 6/50 [00:01<00:09,  4.1it/s]" * 3 + text,
+    "inside a log": lambda text: "step 1 loss 0.5\n" * 300 + text + "\n" + "step 2 loss 0.4\n" * 300,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_known_errors_get_their_cause_first(form):
+    found = [(rule, rules(FORMS[form](text)), text.strip()[-90:]) for rule, text in texts.KNOWN]
+    assert [miss for miss in found if miss[1][:1] != [miss[0]]] == []
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_other_errors_get_nothing(form):
+    found = [(rules(FORMS[form](text)), text.strip()[-90:]) for text in texts.UNKNOWN]
+    assert [alarm for alarm in found if alarm[0]] == []
+
+
+def test_one_fault_gets_one_finding():
+    assert [(rule, rules(text)) for rule, text in texts.KNOWN if len(rules(text)) > 1] == []
+
+
+@pytest.mark.parametrize("text", texts.ONLY_QUOTED)
+def test_an_errors_words_in_quoted_code_are_no_error(text):
+    assert rules(text) == rules(RANKED(text)) == rules(NUMBERED(text)) == []
+
+
+@pytest.mark.parametrize(
+    ("cause", "rule"), [(texts.PAGE_FILE, "commit-limit"), (texts.NO_GUARD, "missing-main-guard")]
+)
+def test_interleaved_tracebacks_give_the_cause_without_its_echo(cause, rule):
+    pairs = itertools.zip_longest(texts.BROKEN_PIPE.splitlines(), cause.splitlines(), fillvalue="")
+    assert rules("\n".join(itertools.chain(*pairs))) == [rule]
+
+
+def test_ranks_that_write_at_once_are_read_apart():
+    unrelated = texts.traceback(texts.PLAIN * 4, "OSError: [Errno 22] Invalid argument")
+    pairs = itertools.zip_longest(texts.BROKEN_PIPE.splitlines(), unrelated.splitlines(), fillvalue="")
+    assert rules("".join(f"[rank0]: {one}\n[rank1]: {other}\n" for one, other in pairs)) == ["worker-exited"]
+
+
+def test_a_traceback_does_not_borrow_its_neighbours_frames():
+    interrupted = texts.traceback(texts.START, "KeyboardInterrupt")
+    assert rules(interrupted + texts.traceback(texts.PLAIN, "OSError: [Errno 22] Invalid argument")) == []
+
+
+def test_separate_faults_are_listed_once_each_in_order():
+    assert rules((texts.CUDA_FULL + texts.DOUBLE) * 50) == ["out-of-memory", "float64-input"]
+    assert explain_text(texts.CUDA_FULL + texts.NO_GUARD, Settings())[0] == only(texts.CUDA_FULL)
+
+
+@pytest.mark.parametrize("overhang", [5, 40, 300, 500])
+def test_a_traceback_across_two_pieces_is_read_whole(overhang):
+    text = texts.traceback(texts.START, "OSError: [Errno 22] Invalid argument")
+    log = "step 1 loss 0.5\n" * ((PIECE - overhang) // 16)
+    assert rules(log + text + log) == rules((log + text + log).encode()) == ["dataset-copied-per-worker"]
+
+
+def test_ignored_rules_stay_silent():
+    assert explain_text(texts.DOUBLE, Settings(ignore=("float64-input",))) == []
+
+
+def test_the_culprit_is_the_users_line():
+    assert only(texts.DOUBLE).culprit == "scores = net(images)"
+    assert "(train.py, line 32)" in only(texts.DOUBLE).message
+    assert only(texts.NO_GUARD).culprit == "train.py, line 31"
+
+
+def test_the_fix_for_a_view_is_the_users_line_rewritten():
+    error = "RuntimeError: view size is not compatible with input tensor's size and stride"
+    finding = only(texts.in_ipython(error, "x = x.permute(1, 0)", "flat = x.view(-1)"))
+    assert "(In [7], line 2)" in finding.message
+    assert finding.fix.endswith("    flat = x.reshape(-1)")
+
+
+def test_a_librarys_view_is_not_blamed_on_the_users():
+    frames = texts.frame("fit.py", "<module>", "net(x).view(-1)") + texts.library(
+        "vit.py", "forward", "q.view(-1)"
+    )
+    error = "RuntimeError: view size is not compatible with input tensor's size and stride"
+    assert "contiguous()" in only(texts.traceback(frames, error)).fix
+
+
+def test_quoted_code_is_safe_to_print():
+    finding = only(texts.DOUBLE.replace("net(images)", "net('\ud83d\x1bc')"))
+    assert finding.culprit.isprintable()
+
+
+def test_advice_differs_for_a_notebook_and_a_script():
+    error = "RuntimeError: CUDA error: device-side assert triggered"
+    assert "Restart the kernel" in only(texts.in_ipython(error, "x = 1", "net(x)")).fix
+    assert "kernel" not in only(texts.ASSERTED).fix
+    assert "Restart the kernel" in only(texts.ASSERTED, notebook=True).fix
+
+
+@pytest.mark.parametrize("form", ["plain", "wrapped", "run together", "cut at 80"])
+def test_out_of_memory_gives_the_messages_figures(form):
+    finding = only(FORMS[form](texts.CUDA_FULL))
+    for figure in ("`cuda:1`", "asked for 512 MiB", "101 MiB of 14.8 GiB", "3.3 GiB was fragmentation"):
+        assert figure in finding.message
+    assert "expandable_segments" in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("figures", "advice"),
+    [
+        (
+            "90.00 GiB (GPU 0; 16.00 GiB total capacity; 1.00 GiB already allocated; 14.00 GiB free; 1.10",
+            "shapes",
+        ),
+        (
+            "1.00 GiB (GPU 0; 16.00 GiB total capacity; 1.00 GiB already allocated; 9.00 MiB free; 1.10",
+            "nvidia-smi",
+        ),
+        (
+            "20.00 MiB (GPU 0; 16.00 GiB total capacity; 15.00 GiB already allocated; 9.00 MiB free; 15.10",
+            "batch",
+        ),
+    ],
+)
+def test_out_of_memory_advice_follows_the_figures(figures, advice):
+    fix = only(
+        f"RuntimeError: CUDA out of memory. Tried to allocate {figures} GiB reserved in total by PyTorch)"
+    ).fix
+    assert advice in fix.partition(". Run")[0]
+    assert "expandable_segments" not in fix
+    assert ("nvidia-smi" in fix) == (advice == "nvidia-smi")
+
+
+def test_explaining_imports_no_torch():
+    code = "import sys, nbmem; print(nbmem.explain('MemoryError')[0].rule, 'torch' in sys.modules)"
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert output.split() == ["out-of-memory", "False"]

@@ -1,0 +1,47 @@
+"""Naming the steps from an object to what it holds."""
+
+import functools
+import types
+
+import pytest
+
+from nbmem import paths
+
+
+@pytest.mark.parametrize(
+    ("key", "step"),
+    [
+        ("val", "['val']"),
+        (3, "[3]"),
+        (("a", 1), "[('a', 1)]"),
+        (10**5000, "[<int>]"),
+        (object(), "[<object>]"),
+    ],
+    ids=["text", "number", "tuple", "huge number", "object"],
+)
+def test_keys_read_as_python_unless_that_would_run_code(key, step):
+    assert paths.key_step(key) == step
+
+
+def test_attributes_come_from_slots_and_the_dict_but_not_from_properties():
+    class Base:
+        __slots__ = ("filled", "unset")
+
+    class Child(Base):
+        computed = property(lambda self: 1 / 0)
+
+    child = Child()
+    child.filled, child.plain = 1, 2
+
+    assert paths.attributes(child) == {"filled": 1, "plain": 2}
+
+
+def test_each_path_of_a_walk_evaluates_to_its_object():
+    target = object()
+    root = types.SimpleNamespace(steps=[{"f": functools.partial(print, lambda: target)}])
+    root.again = root
+
+    found = dict(paths.walk([("root", root)]))
+
+    assert target in found.values()
+    assert all(eval(path, {"root": root}) is value for path, value in found.items())

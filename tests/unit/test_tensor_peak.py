@@ -1,0 +1,279 @@
+"""The exact peak, its line and parts, and that recording it changes nothing."""
+
+import os
+import sys
+import threading
+
+import pytest
+import torch
+
+from nbmem.tensors import profiler, recorder
+from tests.support import models
+from tests.support.cells import MIB, fresh_cells
+
+cells = pytest.fixture(fresh_cells)
+traced = pytest.mark.skipif(
+    sys.version_info < (3, 11) or sys.gettrace() is not None, reason="a script's lines are only sampled"
+)
+
+
+def rise(result):
+    cpu = result.devices["cpu"]
+    assert sum(cpu.peak_parts.values()) == cpu.peak
+    return cpu.peak - cpu.before
+
+
+def profiled_rise(action):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        action()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    level = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        level += event.nbytes()
+        peak = max(peak, level)
+    return peak
+
+
+@pytest.fixture(params=["addresses", "sizes"])
+def mode(request, monkeypatch):
+    if request.param == "sizes":
+        monkeypatch.setattr(profiler.Profiler, "has_addresses", lambda self: False)
+
+
+@pytest.mark.usefixtures("mode")
+@pytest.mark.parametrize("build", [models.resnet, models.transformer])
+def test_the_peak_matches_torchs_profiler_and_the_loss_is_identical(cells, build):
+    def training():
+        torch.manual_seed(0)
+        model, x, y = build()
+        return models.train(model, torch.optim.AdamW(model.parameters()), x, y, 3)
+
+    loss = training()
+    wanted = profiled_rise(training)
+    cells.names["training"] = training
+
+    result = cells.track("loss = training()", detail=True)
+
+    assert rise(result) == pytest.approx(wanted, rel=0.005)
+    assert result.devices["cpu"].peak_exact, result.remarks
+    assert cells.names["loss"] == loss
+
+
+@traced
+@pytest.mark.usefixtures("mode")
+def test_the_peak_and_each_row_have_their_line(cells):
+    cells.track("seen = torch.ones(MIB)", detail=True)
+    cells.run("unseen = torch.ones(MIB)")
+
+    result = cells.track(
+        """
+        del seen, unseen
+        a = torch.ones(3 * MIB)
+        b = torch.ones(MIB // 2).exp()
+        del a
+        c = torch.ones(MIB // 4)
+        """,
+        detail=True,
+    )
+
+    cpu = result.devices["cpu"]
+    assert (rise(result), cpu.peak_line, cpu.peak_exact) == (8 * MIB, 3, True)
+    assert {row.holder: row.line for row in result.rows} == {"seen": None, "unseen": None, "b": 3, "c": 5}
+    assert max(result.series[0].values) == cpu.peak
+
+
+def test_weights_inside_a_mapped_checkpoint_are_parameters(cells, tmp_path):
+    cells.names["path"] = tmp_path / "weights.pt"
+    cells.run(
+        "torch.save(nn.Linear(1024, 1024).state_dict(), path)\nnet = nn.Linear(1024, 1024, device='meta')"
+    )
+
+    result = cells.track(
+        """
+        net.load_state_dict(torch.load(path, mmap=True, weights_only=True), assign=True)
+        net(torch.ones(4096, 1024)).sum().backward()
+        """,
+        detail=True,
+    )
+
+    assert result.devices["cpu"].peak_parts["parameters"] >= 4 * MIB
+
+
+def test_parts_are_known_even_when_the_model_is_gone_by_the_end(cells):
+    cells.run("""
+        def fit():
+            net = nn.Sequential(nn.Linear(512, 512, bias=False), nn.Tanh(), nn.Tanh())
+            adam = torch.optim.Adam(net.parameters())
+            for _ in range(3):
+                net(torch.ones(4096, 512)).sum().backward()
+                adam.step()
+    """)
+    before = cells.track("pass", detail=True).devices["cpu"].peak_parts
+
+    parts = cells.track("fit()", detail=True).devices["cpu"].peak_parts
+
+    added = {name: round((size - before[name]) / MIB) for name, size in parts.items()}
+    assert (added["parameters"], added["gradients"], added["optimizer"]) == (1, 1, 2)
+    assert added["activations"] >= 16
+
+
+def test_a_long_loop_in_a_library_is_drained_and_stays_exact(cells, monkeypatch):
+    monkeypatch.setattr(recorder, "_CREDIT_PER_SECOND", 0)
+    batches = []
+    read = profiler.Profiler.stop
+    monkeypatch.setattr(profiler.Profiler, "stop", lambda self: batches.append(self.detailed) or read(self))
+
+    def library():
+        while batches.count(False) < 2:
+            torch.ones(8)
+        return torch.ones(MIB).sum()
+
+    cells.names["library"] = library
+    result = cells.track("total = library()", detail=True)
+
+    assert (round(rise(result) / MIB, 2), result.devices["cpu"].peak_exact) == (4, True)
+
+
+def test_the_users_own_profiler_works_and_the_gap_is_admitted(cells):
+    result = cells.track(
+        """
+        with torch.profiler.profile(profile_memory=True) as profile:
+            torch.ones(9).exp()
+        t = torch.ones(2 * MIB)
+        del t
+        """,
+        detail=True,
+    )
+
+    assert "aten::exp" in [event.name for event in cells.names["profile"].events()]
+    assert (rise(result), result.devices["cpu"].peak_exact) == (8 * MIB, False)
+    assert "profiler" in result.remarks[0]
+
+
+def test_a_profiler_that_is_already_on_is_left_alone(cells):
+    with torch.profiler.profile() as profile:
+        result = cells.track("t = torch.ones(9).exp()", detail=True)
+
+    assert "aten::exp" in [event.name for event in profile.events()]
+    assert (rise(result), result.devices["cpu"].peak_exact) == (36, False)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import threading\nt = threading.Thread(target=lambda: torch.ones(MIB))\nt.start()\nt.join()",
+        "t = torch.from_numpy(numpy.ones(MIB))",
+    ],
+)
+def test_what_the_profiler_cannot_see_makes_a_lower_bound(cells, source):
+    result = cells.track(source, detail=True)
+
+    assert not result.devices["cpu"].peak_exact
+    assert "lower bound" in result.remarks[0]
+
+
+def test_a_torch_without_the_private_calls_gives_a_lower_bound(cells, monkeypatch):
+    monkeypatch.delattr(torch._C._profiler, "_ExperimentalConfig")
+
+    result = cells.track("t = torch.ones(9)", detail=True)
+
+    assert (rise(result), result.devices["cpu"].peak_exact) == (36, False)
+
+
+def test_autocast_and_checkpointing_give_the_same_gradients(cells):
+    source = """
+        import torch.utils.checkpoint
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(64, 64), nn.Dropout(), nn.Linear(64, 64))
+        for reentrant in (True, False):
+            with torch.autocast("cpu"):
+                x = torch.randn(8, 64, requires_grad=True)
+                y = torch.utils.checkpoint.checkpoint(net, x, use_reentrant=reentrant)
+            y.float().sum().backward()
+        answer = net[0].weight.grad.tolist(), torch.rand(1).item()
+    """
+    cells.run(source)
+    plain = cells.names["answer"]
+
+    result = cells.track(source, detail=True)
+
+    assert cells.names["answer"] == plain
+    assert result.devices["cpu"].peak_exact
+
+
+def test_compiled_code_is_not_compiled_again(cells, monkeypatch):
+    monkeypatch.setattr(recorder, "_DRAIN", 0)
+    cells.run("""
+        graphs = []
+        def backend(graph, inputs):
+            graphs.append(1)
+            return graph.forward
+        net = nn.Linear(8, 8)
+        adam = torch.optim.Adam(net.parameters())
+        forward = torch.compile(lambda x: net(x).relu().sum(), backend=backend, fullgraph=True)
+        update = torch.compile(lambda: adam.step(), backend=backend)
+        def fit():
+            for _ in range(200):
+                forward(torch.ones(8)).backward()
+                update()
+        fit()
+    """)
+    compiled = len(cells.names["graphs"])
+
+    for _ in range(2):
+        cells.track("fit()", detail=True)
+
+    assert len(cells.names["graphs"]) == compiled
+    torch.compiler.reset()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_has_no_profiler_and_the_parent_stays_exact(cells):
+    result = cells.track(
+        """
+        import os
+        if not (pid := os.fork()):
+            os._exit(torch.autograd._profiler_enabled())
+        status = os.waitpid(pid, 0)[1]
+        torch.ones(MIB)
+        """,
+        detail=True,
+    )
+
+    assert cells.names["status"] == 0
+    assert (rise(result), result.devices["cpu"].peak_exact) == (4 * MIB, True)
+
+
+def test_a_failed_block_leaves_nothing_installed(cells):
+    def state():
+        hooks = dict(sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks)
+        patched = threading.Thread.start, torch.autograd.profiler._prepare_profiler
+        return hooks, patched, sys.gettrace(), set(threading.enumerate()), dict(os.environ)
+
+    before = state()
+
+    with pytest.raises(KeyboardInterrupt):
+        cells.track("torch.ones(9)\nraise KeyboardInterrupt", detail=True)
+
+    assert state() == before
+    assert not torch.autograd._profiler_enabled()
+
+
+def test_weights_that_arrive_unseen_are_part_of_a_training_peak(cells):
+    before = cells.track("pass", detail=True).devices["cpu"].peak_parts["parameters"]
+
+    result = cells.track(
+        """
+        weight = nn.Parameter(torch.from_numpy(numpy.ones(MIB, "float32")))
+        adam = torch.optim.Adam([weight])
+        for _ in range(2):
+            weight.square().sum().backward()
+            adam.step()
+        """,
+        detail=True,
+    )
+
+    assert result.devices["cpu"].peak_parts["parameters"] - before == 4 * MIB
+    assert rise(result) >= 20 * MIB
+    assert not result.devices["cpu"].peak_exact
