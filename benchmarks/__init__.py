@@ -1,0 +1,1 @@
+"""Measures each budget in real kernels: `python scripts/dev.py bench [NAME ...]`."""

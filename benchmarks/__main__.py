@@ -1,0 +1,47 @@
+from __future__ import annotations
+
+import os
+import platform
+import sys
+from importlib.metadata import version
+
+from benchmarks import accuracy, loaders, overhead, scale
+
+BENCHMARKS = {
+    function.__name__: function
+    for function in (
+        overhead.load,
+        overhead.wait,
+        overhead.real,
+        overhead.tiny,
+        overhead.peers,
+        accuracy.peak,
+        accuracy.gap,
+        loaders.probe,
+        loaders.forecast,
+        loaders.advice,
+        scale.steps,
+        scale.cells,
+        scale.census,
+        scale.output,
+    )
+}
+
+
+def main(names: list[str]) -> int:
+    if unknown := [name for name in names if name not in BENCHMARKS]:
+        sys.exit(f"No benchmark {unknown[0]}. There are: {', '.join(BENCHMARKS)}.")
+    print(
+        f"{platform.system()}, {os.cpu_count()} cores, Python {platform.python_version()}, "
+        f"torch {version('torch')}\n"
+    )
+    print("| What | Median (range) | Budget |\n|---|---|---|")
+    missed = 0
+    for name in names or BENCHMARKS:
+        for figure in BENCHMARKS[name]():
+            print(figure, flush=True)
+            missed += figure.missed
+    return int(missed > 0)
+
+
+sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,95 @@
+"""What probing costs, and how good its forecast and advice are."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+from benchmarks.harness import LOAD, Figure, interleaved, kernel, ratios
+from tests.support.kernel import Kernel
+
+_DATA = """
+import io, time
+import numpy as np, torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+
+torch.set_num_threads(1)
+file = io.BytesIO()
+Image.fromarray(np.random.default_rng(0).integers(0, 255, (256, 256, 3), dtype="uint8")).save(file, "jpeg")
+
+class Made(Dataset):
+    def __init__(self, count, make):
+        self.count, self.make = count, make
+    def __len__(self):
+        return self.count
+    def __getitem__(self, index):
+        return self.make(index), index % 10
+
+jpeg = Made(2400, lambda index: np.array(Image.open(io.BytesIO(file.getvalue())).resize((64, 64))))
+trivial = Made(100_000, lambda index: index)
+frames = Made(640, lambda index: torch.ones(3, 256, 256))
+remote = Made(800, lambda index: time.sleep(0.005) or index)
+
+def epoch(loader):
+    global took
+    start = time.perf_counter()
+    for batch in loader:
+        pass
+    took = time.perf_counter() - start
+"""
+
+
+def _epoch(running: Kernel, cell: str) -> float:
+    running.run(cell)
+    return float(running.value("took"))
+
+
+def probe() -> Iterator[Figure]:
+    with kernel(LOAD, _DATA) as running:
+        for data, budget in (("jpeg", 1.05), ("trivial", 1.25)):
+            for workers in (0, 2):
+                cell = f"epoch(DataLoader({data}, batch_size=64, num_workers={workers}))"
+                timers = {
+                    "plain": functools.partial(_epoch, running, cell),
+                    "probed": functools.partial(_epoch, running, f"%%dlprobe\n{cell}"),
+                }
+                times = interleaved(timers, 7)
+                yield Figure(
+                    f"`%%dlprobe`, {data} samples, {workers} workers",
+                    ratios(times["probed"], times["plain"]),
+                    "x",
+                    budget,
+                )
+
+
+def forecast() -> Iterator[Figure]:
+    errors = []
+    with kernel(LOAD, _DATA) as running:
+        for workers in (1, 2, 4):
+            running.run(
+                f"%%dlprobe num_workers={workers}\nfor batch in DataLoader(frames, 16):\n    time.sleep(0.05)"
+            )
+            (use,) = running.report()["loaders"]
+            errors.append(100 * abs(use["shm_predicted_bytes"] / use["shm_peak_bytes"] - 1))
+    yield Figure("Shared-memory forecast for 1, 2 and 4 workers, off the measured peak by", errors, "%", 15)
+
+
+def advice() -> Iterator[Figure]:
+    counts = (0, 1, 2, 4, 8)
+    with kernel(LOAD, _DATA) as running:
+        for data in ("jpeg", "remote"):
+            running.run(f"%dlprobe {data} batch_size=16 num_workers={','.join(map(str, counts))}")
+            advised = running.report()["recommended"]["num_workers"]
+            timers = {
+                str(count): functools.partial(
+                    _epoch, running, f"epoch(DataLoader({data}, 16, num_workers={count}))"
+                )
+                for count in counts
+            }
+            times = interleaved(timers, 3)
+            best = min(times.values(), key=sum)
+            short = [100 * (1 - share) for share in ratios(best, times[str(advised)])]
+            yield Figure(
+                f"Advice for {data} samples ({advised} workers), short of the best speed by", short, "%", 15
+            )

@@ -1,0 +1,114 @@
+"""Time that nbmem adds, beside the tools that people use today."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import statistics
+import textwrap
+from collections.abc import Callable, Iterator
+
+from benchmarks import workloads
+from benchmarks.harness import LOAD, Figure, interleaved, kernel, ratios, seconds
+from tests.support.kernel import Kernel
+
+EXPERIMENT = "from ipyexperiments import IPyExperimentsCPU\nexperiment = IPyExperimentsCPU()"
+_REAL, _TINY = ("Real loop", workloads.TRANSFORMER, 20), ("Tiny loop", workloads.TINY, 3000)
+
+
+def load() -> Iterator[Figure]:
+    ours, torch = [], []
+    for _ in range(7):
+        with kernel("pass") as running:
+            ours.append(seconds(running, LOAD))
+            torch.append(seconds(running, "import torch"))
+    yield Figure("`%load_ext nbmem`", [1000 * value for value in ours], " ms")
+    yield Figure("`%load_ext nbmem`, against `import torch`", ratios(ours, torch), "x", 0.15)
+
+
+def _race(setup: str, contenders: dict[str, tuple[list[str], str]], rounds: int) -> dict[str, list[float]]:
+    """Each contender has its own kernel: its preparing cells, then the cell to time."""
+    with contextlib.ExitStack() as stack:
+        timers = {
+            name: functools.partial(seconds, stack.enter_context(kernel(setup, *prepare)), cell)
+            for name, (prepare, cell) in contenders.items()
+        }
+        return interleaved(timers, rounds)
+
+
+def wait() -> Iterator[Figure]:
+    setup = "import pandas, torch\nlive = [torch.ones(256) for _ in range(1000)]\nmade = []"
+    cells = {"an idle cell": "n = 1", "a cell that keeps 4 MiB": "made.append(torch.ones(2**20))"}
+    for what, cell in cells.items():
+        contenders = {
+            "plain": ([], cell),
+            "`%memtrack on`": ([LOAD, "%memtrack on"], cell),
+            "ipyexperiments": ([EXPERIMENT], cell),
+            "`%memit`": (["%load_ext memory_profiler"], f"%memit {cell}"),
+        }
+        times = _race(setup, contenders, 31)
+        plain = statistics.median(times.pop("plain"))
+        added = {name: [1000 * (value - plain) for value in values] for name, values in times.items()}
+        for name, values in added.items():
+            budget = statistics.median(added["ipyexperiments"]) / 4 if "memtrack" in name else None
+            yield Figure(f"Wait added to {what}: {name}", values, " ms", budget)
+
+
+def _tracked(running: Kernel, cell: str) -> float:
+    running.run("%memtrack on")
+    running.run("pass")  # takes the first census, which later cells inherit
+    took = seconds(running, cell)
+    running.run("%memtrack off")
+    return took
+
+
+def _slowdowns(what: str, timers: dict[str, Callable[[], float]], steps: int) -> dict[str, Figure]:
+    times = interleaved(timers, 7)
+    plain = times.pop("plain")
+    step = Figure(f"{what}: one step, untracked", [1000 * value / steps for value in plain], " ms")
+    slowed = {name: Figure(f"{what}: {name}", ratios(values, plain), "x") for name, values in times.items()}
+    return {"plain": step, **slowed}
+
+
+def _loop(what: str, setup: str, steps: int, always_on: float, detailed: float) -> Iterator[Figure]:
+    """The close contenders share a kernel, as two kernels differ by more than the budgets allow."""
+    loop = workloads.loop(steps)
+    # memray only records here. nbmem's time also includes drawing its report.
+    memray = "with memray.Tracker(destination=memray.FileDestination('out.bin', overwrite=True)):\n"
+    with kernel(setup, LOAD, "import memray") as shared:
+        timers: dict[str, Callable[[], float]] = {
+            "`%memtrack on`": functools.partial(_tracked, shared, loop),
+            "plain": functools.partial(seconds, shared, loop),
+            "`%%memtrack`": functools.partial(seconds, shared, f"%%memtrack\n{loop}"),
+            "memray": functools.partial(seconds, shared, memray + textwrap.indent(loop, "    ")),
+        }
+        figures = _slowdowns(what, timers, steps)
+    budgets = {
+        "`%memtrack on`": always_on,
+        "`%%memtrack`": min(detailed, statistics.median(figures["memray"].values)),
+    }
+    for name, figure in figures.items():
+        yield dataclasses.replace(figure, budget=budgets.get(name))
+
+
+def real() -> Iterator[Figure]:
+    yield from _loop(*_REAL, 1.05, 1.15)
+
+
+def tiny() -> Iterator[Figure]:
+    yield from _loop(*_TINY, 1.10, 1.5)
+
+
+def peers() -> Iterator[Figure]:
+    """These leave a thread or a large heap behind, so each has its own kernel."""
+    for what, setup, steps in (_REAL, _TINY):
+        loop = workloads.loop(steps)
+        profiled = "with torch.profiler.profile(profile_memory=True):\n" + textwrap.indent(loop, "    ")
+        with kernel(setup) as plain, kernel(setup, EXPERIMENT) as first, kernel(setup) as second:
+            timers: dict[str, Callable[[], float]] = {
+                "plain": functools.partial(seconds, plain, loop),
+                "ipyexperiments": functools.partial(seconds, first, loop),
+                "torch.profiler": functools.partial(seconds, second, profiled),
+            }
+            yield from _slowdowns(what, timers, steps).values()
