@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import operator
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -51,21 +51,27 @@ def total(blocks: Iterable[Block]) -> int:
     return sum(map(_BYTES, blocks))
 
 
+@functools.lru_cache(256)
+def name_of(constant: Hashable) -> str:
+    """Of a device or dtype."""
+    return str(constant).removeprefix("torch.")
+
+
 class Tally:
     """Collects blocks. The first holder names a block, unless it shows only a part of it."""
 
     def __init__(self, native: Native | None) -> None:
         self.tensors: Blocks = {}
+        self.crowded: Blocks = {}  # more tensors, which a walk was asked to keep apart
         self.arrays: Blocks = {}
         self._native: Any = native
-        self._names: dict[object, str] = {}
 
     def add_tensor(self, tensor: Any, trail: Trail, role: Role, shown: int | None = None) -> Block | None:
         """`shown` is given for a tensor that is seen through a numpy array of that size."""
         native = self._native
         try:
             storage = native.storage(tensor)
-            device = self._name(storage.device)
+            device = name_of(storage.device)
             size = 0 if device == "meta" else storage.nbytes()
             address = storage.data_ptr() if size else 0
             shape, visible = native.extent(tensor)
@@ -74,46 +80,23 @@ class Tally:
         if not address:
             return None
         ref = weakref.ref(storage)
-        block = self.tensors.get(id(ref))
+        block = self.tensors.get(id(ref)) or self.crowded.get(id(ref))
         visible = visible if shown is None else shown
         if block is not None:
             _seen_again(block, trail, role, shape, visible)
             return block
-        dtype = self._name(native.dtype(tensor))
+        dtype = name_of(native.dtype(tensor))
         block = self.tensors[id(ref)] = Block(ref, device, dtype, shape, size, visible, address, trail, role)
         if not storage.resizable():
             block.borrowed, block.array = True, shown is not None
             block.shared = device == "cpu" and storage.is_shared()
         return block
 
-    def add_bare(self, tensors: list[Any], trails: Iterable[Trail]) -> bool:
-        """`add_tensor` in bulk. It adds none, and is False, unless each has a new storage of torch's own."""
-        native, kind = self._native, self._native.torch.UntypedStorage
-        try:
-            storages = list(map(native.storage, tensors))
-            devices = set(map(kind.device.__get__, storages))
-            if len(devices) > 1 or (device := self._name(*devices)) == "meta":
-                return False
-            refs, addresses = list(map(weakref.ref, storages)), list(map(kind.data_ptr, storages))
-            shapes = list(map(tuple, map(native.shape, tensors)))
-        except RuntimeError:
-            return False
-        keys = list(map(id, refs))
-        fresh = len(set(keys)) == len(keys) and self.tensors.keys().isdisjoint(keys)
-        if not (fresh and all(addresses) and all(map(kind.resizable, storages))):
-            return False
-        dtypes = list(map(native.dtype, tensors))
-        names = map({dtype: self._name(dtype) for dtype in set(dtypes)}.__getitem__, dtypes)
-        sizes, shown = map(kind.nbytes, storages), map(native.nbytes, tensors)
-        blocks = map(Block, refs, itertools.repeat(device), names, shapes, sizes, shown, addresses, trails)
-        self.tensors.update(zip(keys, blocks, strict=True))
-        return True
-
     def _add_pieces(self, tensor: Any, trail: Trail, role: Role) -> Block | None:
         block = None
         if opaque := self._native.opaque_memory(tensor):
             address, size = opaque
-            dtype, shape = self._name(self._native.dtype(tensor)), tuple(self._native.shape(tensor))
+            dtype, shape = name_of(self._native.dtype(tensor)), tuple(self._native.shape(tensor))
             block = self.tensors.setdefault(
                 -address, Block(None, "cpu", dtype, shape, size, size, address, trail)
             )
@@ -133,14 +116,8 @@ class Tally:
             if block := self.arrays.get(id(ref)):
                 _seen_again(block, trail, "other", shape, visible)
             elif size := plain.nbytes.__get__(owner):
-                dtype = self._name(plain.dtype.__get__(array))
+                dtype = name_of(plain.dtype.__get__(array))
                 self.arrays[id(ref)] = Block(ref, "cpu", dtype, shape, size, visible, 0, trail, array=True)
-
-    def _name(self, constant: object) -> str:
-        name = self._names.get(constant)
-        if name is None:
-            name = self._names[constant] = str(constant).removeprefix("torch.")
-        return name
 
 
 def _seen_again(block: Block, trail: Trail, role: Role, shape: tuple[int, ...], visible: int) -> None:

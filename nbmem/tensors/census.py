@@ -10,12 +10,14 @@ import collections
 import dataclasses
 import functools
 import gc
+import itertools
 import sys
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from nbmem.records.memory import Origin
 from nbmem.scope import Scope
-from nbmem.tensors import orphans, scan
+from nbmem.tensors import crowds, orphans, scan
 from nbmem.tensors.blocks import Block, Blocks, Role, drop_overlaps, total
 from nbmem.tensors.edges import HookTable
 from nbmem.tensors.graphs import GraphShape
@@ -44,7 +46,8 @@ USUAL, THOROUGH = Effort(), Effort(3.0, 3.0, 64 * 1024)
 class Census:
     """Numbers, names and weak references."""
 
-    tensors: Blocks = field(default_factory=dict)
+    singles: Blocks = field(default_factory=dict)  # tensors, but for those in `crowds`
+    crowded: Blocks = field(default_factory=dict)  # and those
     arrays: Blocks = field(default_factory=dict)
     variables: dict[str, int] = field(default_factory=dict)  # the id of each one's value
     hidden: set[str] = field(default_factory=set)  # the names of the other roots
@@ -53,19 +56,30 @@ class Census:
     loops: dict[str, str | None] = field(default_factory=dict)  # for each root that is garbage
     users_cycles: set[str] = field(default_factory=set)  # those roots that the user made or once named
     library_roots: set[str] = field(default_factory=set)
+    crowds: crowds.Memory = field(default_factory=dict)
     surplus: scan.Surplus = field(default_factory=dict)
     given_up: int = 0  # nameless bytes that a search of the heap has failed to name
     remarks: list[str] = field(default_factory=list)
 
     def blocks(self) -> Blocks:
-        return self.tensors | self.arrays if self.arrays else self.tensors
+        return self.singles | self.crowded | self.arrays
+
+    def tensors_apart_from(self, other: Census) -> Blocks:
+        """Without the crowds that both share, in which nothing has changed."""
+        blocks = dict(self.singles)
+        for place, run in self.crowds.items():
+            if other.crowds.get(place) is not run:
+                blocks.update(run.blocks)
+        return blocks
 
     @functools.cached_property
     def sums(self) -> dict[tuple[str, Role], int]:
         """Tensor bytes by device and role."""
         sums: dict[tuple[str, Role], int] = collections.defaultdict(int)
-        for block in self.tensors.values():
+        for block in self.singles.values():
             sums[block.device, block.role] += block.bytes
+        for run in self.crowds.values():
+            sums[run.examples[0].device, "other"] += run.bytes
         return sums
 
     def by_device(self) -> dict[str, int]:
@@ -90,7 +104,7 @@ class _Count:
     def __init__(self, scope: Scope, earlier: Census, effort: Effort) -> None:
         self._scope, self._earlier, self._effort = scope, earlier, effort
         self._census = Census(loops=dict(earlier.loops), users_cycles=set(earlier.users_cycles))
-        self._walk = Walk()
+        self._walk = Walk(crowds=earlier.crowds)
         self._elsewhere: Walk | None = None
         self._found: set[int] = set()  # ids of the tensors that only the scan found
 
@@ -99,13 +113,14 @@ class _Count:
         for name, value in self._scope.variables().items():
             census.variables[name] = id(value)
             walk.add(name, value)
-        self._adopt(walk.run())
-        known = [*walk.tensors, *self._walk_elsewhere()]
-        self._scan(known)
+        census.crowds, census.crowded = walk.run().hand_over_crowds(), walk.tally.crowded
+        self._adopt(walk)
+        self._walk_elsewhere()
+        self._scan()
         self._carry_over()
         self._look_closer()
         self._search_heap()
-        drop_overlaps(census.tensors, census.arrays)
+        drop_overlaps(census.singles, census.arrays)
         census.graphs, census.hooks = walk.graphs.shapes if walk.graphs else {}, walk.opener.hooks
         if not all(shape.complete for shape in census.graphs.values()):
             census.remarks.append("An autograd graph was too long to follow to its end.")
@@ -116,18 +131,18 @@ class _Count:
     def _adopt(self, walk: Walk, *, over: tuple[Origin, ...] = (), settle: bool = False) -> None:
         """Take a walk's blocks where they are new, or so far have one of the origins `over`."""
         census = self._census
-        for ours, theirs in ((census.tensors, walk.tally.tensors), (census.arrays, walk.tally.arrays)):
-            if not ours and not settle:
+        for ours, theirs in ((census.singles, walk.tally.tensors), (census.arrays, walk.tally.arrays)):
+            if walk is self._walk and not settle:
                 ours.update(theirs)
                 continue
             for key, block in theirs.items():
-                present = ours.get(key)
+                present = ours.get(key) or census.crowded.get(key)
                 if present is None or (present is not block and present.trail.origin in over):
                     ours[key], block.settled = block, settle
                 elif present is not block:
                     present.visible += block.visible
 
-    def _walk_elsewhere(self) -> list[object]:
+    def _walk_elsewhere(self) -> None:
         """The libraries' globals that are known to hold tensors, then the notebook's machinery."""
         roots: list[tuple[str, object, Origin]] = [
             (name, _global(name), "library") for name in sorted(self._earlier.library_roots)
@@ -136,27 +151,28 @@ class _Count:
         self._census.hidden = {name for name, _, _ in roots}
         roots = [root for root in roots if id(root[1]) not in self._walk.seen]
         if not roots:
-            return []
+            return
         walk = self._elsewhere = Walk(self._walk.kinds, skip=self._walk.seen)
         for root in roots:
             walk.add(*root)
             walk.run()
         self._adopt(walk)
         self._census.library_roots = set(self._earlier.library_roots)
-        return walk.tensors
 
-    def _scan(self, known: list[object]) -> None:
+    def _scan(self) -> None:
         reader, earlier = self._walk.native, self._earlier
         if reader is None:
             return
-        self._census.surplus = scan.surplus(reader, known)
+        walks = [self._walk, self._elsewhere] if self._elsewhere else [self._walk]
+        known = itertools.chain.from_iterable(walk.tensors for walk in walks)
+        self._census.surplus = scan.surplus(reader, known, sum(walk.crowd_size for walk in walks))
         # One unknown tensor in place of another leaves the surplus as it was.
-        replaced = any(block.settled and not block.alive for block in earlier.tensors.values())
+        replaced = any(block.settled and not block.alive for block in earlier.singles.values())
         trusted = {} if replaced or self._effort is THOROUGH else earlier.surplus
         if found := scan.scan(reader, self._census.surplus, trusted):
-            self._take_in(found, set(map(id, known)))
+            self._take_in(found, walks[-1].seen)
 
-    def _take_in(self, tensors: list[object], known: set[int]) -> None:
+    def _take_in(self, tensors: list[object], known: Container[int]) -> None:
         unknown = [tensor for tensor in tensors if id(tensor) not in known]
         self._found.update(map(id, unknown))
         if unknown:
@@ -164,14 +180,16 @@ class _Count:
             for tensor in unknown:
                 walk.add(UNKNOWN, tensor, "unknown")
             for key, block in walk.run().tally.tensors.items():
-                self._census.tensors.setdefault(key, block)
+                if key not in self._census.crowded:
+                    self._census.singles.setdefault(key, block)
 
     def _carry_over(self) -> None:
         """Keep what earlier censuses knew and this one has not come across."""
         census, earlier = self._census, self._earlier
-        for ours, theirs in ((census.tensors, earlier.tensors), (census.arrays, earlier.arrays)):
+        tensors = earlier.tensors_apart_from(census)
+        for ours, theirs in ((census.singles, tensors), (census.arrays, earlier.arrays)):
             for key, block in theirs.items():
-                present = ours.get(key)
+                present = ours.get(key) or census.crowded.get(key)
                 if present is not None and not (block.settled and present.trail.origin != "variable"):
                     continue
                 if present is not None and present.trail.origin != "unknown":
@@ -192,10 +210,10 @@ class _Count:
         """Open what the walk put off, if something new seems to be held by no variable."""
         if self._walk.complete and (self._elsewhere is None or self._elsewhere.complete):
             return
-        earlier = self._earlier.blocks()
+        earlier = self._earlier.tensors_apart_from(self._census) | self._earlier.arrays
         loose = [
             block
-            for key, block in self._census.blocks().items()
+            for key, block in (self._census.singles | self._census.arrays).items()
             if block.trail.origin != "variable" and not block.settled
             if key not in earlier or earlier[key].trail.origin != block.trail.origin
         ]
@@ -224,10 +242,12 @@ class _Count:
             block.settled = True
 
     def _nameless(self) -> list[Block]:
-        return [block for block in self._census.blocks().values() if block.trail.origin == "unknown"]
+        blocks = self._census.singles | self._census.arrays
+        return [block for block in blocks.values() if block.trail.origin == "unknown"]
 
     def _name_owners(self, owners: orphans.Owners) -> None:
         census, walk = self._census, Walk(self._walk.kinds, skip=self._walk.seen)
+        earlier = self._earlier
         for name, value in owners.globals.items():
             walk.add(name, value, "library")
         walk.finish(self._effort.walk_seconds)
@@ -240,7 +260,7 @@ class _Count:
                 if package_of(type(value)) == "__main__":
                     census.users_cycles.add(name)
         for key, block in (walk.tally.tensors | walk.tally.arrays).items():
-            was = self._earlier.tensors.get(key) or self._earlier.arrays.get(key)
+            was = earlier.singles.get(key) or earlier.crowded.get(key) or earlier.arrays.get(key)
             if block.trail.origin == "cycle" and was is not None and was.trail.origin == "variable":
                 census.users_cycles.add(block.trail.root)
         self._adopt(walk, over=("unknown",), settle=True)

@@ -23,9 +23,9 @@ def gather(
     before: Census, after: Census, scope: Scope, line_of: LineOf, slack: tuple[Slack, ...], least: int
 ) -> MemoryEvidence:
     """`least` is the size below which a deletion is not worth the search for its holders."""
-    blocks = after.blocks().values()
+    blocks = (after.singles | after.arrays).values()
     return MemoryEvidence(
-        in_use=total(blocks),
+        in_use=sum(after.sums.values()) + total(after.arrays.values()),
         holdings=holdings(filter(_is_unusual, blocks), after, line_of),
         graphs=tuple(_graphs(after, line_of)),
         deletions=tuple(_deletions(before, after, scope, least)),
@@ -78,7 +78,7 @@ def _main_line(blocks: list[Block], line_of: LineOf) -> int | None:
 
 def _graphs(census: Census, line_of: LineOf) -> Iterator[Graph]:
     saved = collections.defaultdict(list)
-    for block in census.tensors.values() if census.graphs else ():
+    for block in census.singles.values() if census.graphs else ():
         if block.saved and block.role != "parameters" and block.role != "gradients":
             saved[block.trail.pattern].append(block)
     for pattern, shape in census.graphs.items():
@@ -102,9 +102,9 @@ def _deletions(before: Census, after: Census, scope: Scope, least: int) -> Itera
     changed = {name for name, value in before.variables.items() if after.variables.get(name) != value}
     if not changed:
         return
-    alive = after.blocks()
+    alive = after.tensors_apart_from(before) | after.arrays
     survivors: dict[str, dict[int, Block]] = collections.defaultdict(dict)
-    for key, block in before.blocks().items():
+    for key, block in (before.tensors_apart_from(after) | before.arrays).items():
         if block.trail.steps[0] in changed and key in alive:
             now = alive[key].trail
             if now.origin in ("variable", "library") and now.root != block.trail.root:
@@ -172,7 +172,7 @@ def _behind_hooks(census: Census) -> dict[tuple[Step, ...], list[Block]]:
     held: dict[tuple[Step, ...], list[Block]] = collections.defaultdict(list)
     tables = {trail.steps for trail, _ in census.hooks}
     lengths = set(map(len, tables))
-    for block in census.blocks().values():
+    for block in (census.singles | census.arrays).values():
         if "hook" in block.trail.via and block.role != "parameters":
             for steps in tables & {block.trail.steps[:length] for length in lengths}:
                 held[steps].append(block)

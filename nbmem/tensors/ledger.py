@@ -5,9 +5,10 @@ from __future__ import annotations
 import bisect
 import collections
 import itertools
+import operator
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nbmem.tensors.blocks import Block, Role
@@ -15,9 +16,9 @@ from nbmem.tensors.lines import Stamp
 from nbmem.tensors.profiler import Event, Totals
 
 _NEVER = 1 << 62
-_MOST_WATCHED = 20_000
 _LARGE = 64 * 1024
 _STRETCHES = 8
+_ADDRESS = operator.attrgetter("address")
 Point = tuple[int, int]  # perf_counter_ns, bytes
 
 
@@ -38,35 +39,50 @@ class Ledger:
     point among the events with addresses.
     """
 
-    def __init__(self, blocks: Sequence[Block], level: int) -> None:
-        self.level = self.peak = self.known_peak = level
+    def __init__(self, blocks: Sequence[Block], parts: Mapping[Role, int]) -> None:
+        """`parts` sums the `blocks` that are alive at the start."""
+        self.level = self.peak = self.known_peak = sum(parts.values())
         self.peak_time: int | None = None
         self.peak_line: int | None = None
         self.thinned = False  # whether some events came without addresses
-        self._live = {block.address: Allocation(block.bytes, role=block.role) for block in blocks}
-        self._at_peak = list(self._live.values())
+        # There may be very many blocks from before the start, so each gets an allocation only when touched.
+        self._resting = dict(zip(map(_ADDRESS, blocks), blocks, strict=True))
+        self._resting_parts = collections.Counter(parts)
+        self._live: dict[int, Allocation] = {}
+        self._at_peak: list[Allocation] = []
         self.unseen_parameters = 0  # bytes of those left at the end that no event made
         self._count = 0
         self._watchers: list[weakref.ref[object]] = []
-        self._deaths: collections.deque[tuple[int, int, Allocation]] = collections.deque()
+        self._watched: list[int] = []  # their addresses
+        self._by_watcher: dict[int, int] = {}
+        self._woken: dict[int, Allocation] = {}
+        self._deaths: collections.deque[tuple[int, int]] = collections.deque()
         # For allocations that were alive when addresses stopped, or were made since: their lines by size.
         self._lines: dict[int, list[int | None]] = collections.defaultdict(list)
         self._earlier: dict[int, Allocation] = {}
 
-    def watch(self, blocks: Sequence[Block]) -> None:
+    def watch(self) -> None:
         """The CPU's allocator does not report the end of a block that it made unobserved."""
         deaths = self._deaths
-        for block in sorted(blocks, key=lambda block: -block.bytes)[:_MOST_WATCHED]:
-            if block.ref is not None and (storage := block.ref()) is not None:
-                entry = block.address, self._live[block.address]
 
-                def died(_: object, entry: tuple[int, Allocation] = entry) -> None:
-                    deaths.append((time.perf_counter_ns(), *entry))
+        def died(watcher: object) -> None:
+            deaths.append((time.perf_counter_ns(), id(watcher)))
 
-                self._watchers.append(weakref.ref(storage, died))
+        storages = [block.ref and block.ref() for block in self._resting.values()]
+        alive = list(map(operator.is_not, storages, itertools.repeat(None)))
+        self._watched = list(itertools.compress(self._resting, alive))
+        self._watchers = list(map(weakref.ref, itertools.compress(storages, alive), itertools.repeat(died)))
+
+    def _at(self, address: int) -> Allocation | None:
+        if (block := self._resting.pop(address, None)) is not None:
+            self._live[address] = self._woken[address] = Allocation(block.bytes, role=block.role)
+            self._at_peak.append(self._live[address])
+            self._resting_parts[block.role] -= block.bytes
+        return self._live.get(address)
 
     def close(self) -> None:
         self._watchers.clear()
+        self._deaths.clear()
 
     def take(self, events: list[Event], stamps: list[Stamp]) -> list[Point]:
         """`stamps` starts with the line that was running before them. Returns points for the timeline."""
@@ -94,15 +110,16 @@ class Ledger:
         return [(moves[index][0], levels[index]) for index in _outline(levels)]
 
     def _allocate(self, event: Event, line: int | None) -> None:
-        stale = self._live.get(event.address)
+        stale = self._at(event.address)
         if stale is not None and not self.thinned:  # another thread freed it
             self._end(stale)
         self._live[event.address] = Allocation(event.size, line, None, event.backward, self._count)
         self.level = self.level + event.size if event.total is None else event.total
 
     def _free(self, event: Event) -> Allocation | None:
-        allocation = self._live.pop(event.address, None)
+        allocation = self._at(event.address)
         if allocation is not None:
+            del self._live[event.address]
             self._end(allocation)
             if allocation.role is None:
                 allocation.role = _ROLES[allocation.backward, event.backward]
@@ -180,7 +197,15 @@ class Ledger:
                 self._lines[allocation.size].append(allocation.line)
 
     def _take_deaths(self) -> list[tuple[int, int, Allocation]]:
-        return [self._deaths.popleft() for _ in range(len(self._deaths))]
+        deaths = []
+        for _ in range(len(self._deaths)):
+            moment, watcher = self._deaths.popleft()
+            self._by_watcher = self._by_watcher or dict(
+                zip(map(id, self._watchers), self._watched, strict=True)
+            )
+            self._at(address := self._by_watcher[watcher])
+            deaths.append((moment, address, self._woken[address]))
+        return deaths
 
     def _forget_line(self, size: int) -> None:
         if lines := self._lines.get(size):
@@ -191,16 +216,16 @@ class Ledger:
             self.peak, self.peak_time, self.peak_line = level, moment, line
 
     def tag(self, address: int, role: Role) -> None:
-        if allocation := self._live.get(address):
+        if allocation := self._at(address):
             allocation.role = role
 
-    def settle(self, blocks: Iterable[Block]) -> dict[int, int | None]:
+    def settle(self, blocks: Sequence[Block]) -> dict[int, int | None]:
         """Take the survivors' roles from the census, and give their lines by address."""
         lines, by_size = {}, {size: set(found) for size, found in self._lines.items()}
-        known = self._earlier | self._live
-        starts = sorted(known)
+        borrowed = any(block.borrowed for block in blocks)
+        starts = sorted({*self._earlier, *self._live, *self._resting}) if borrowed else []
         for block in blocks:
-            allocation = _under(block, known, starts)
+            allocation = self._under(block, starts)
             if allocation is not None:
                 lines[block.address] = allocation.line
                 if allocation.role in (None, "other"):
@@ -212,24 +237,22 @@ class Ledger:
                 lines[block.address] = next(iter(candidates))
         return lines
 
+    def _under(self, block: Block, starts: list[int]) -> Allocation | None:
+        """The allocation that a block is, or is a part of, as each weight is of its mapped file."""
+        inside = block.borrowed and (at := bisect.bisect(starts, block.address))
+        address = starts[at - 1] if inside else block.address
+        allocation = self._at(address) or self._earlier.get(address)
+        if allocation is None or block.address + block.bytes > address + allocation.size:
+            return None
+        # An accelerator's allocator rounds sizes up.
+        return allocation if inside or allocation.size == block.bytes or block.device != "cpu" else None
+
     def parts(self) -> collections.Counter[Role]:
         """Of `known_peak`, as far as they are known."""
-        sums: collections.Counter[Role] = collections.Counter()
+        sums = self._resting_parts.copy()
         for allocation in self._at_peak:
             sums[allocation.role or "other"] += allocation.size
         return sums
-
-
-def _under(block: Block, known: dict[int, Allocation], starts: list[int]) -> Allocation | None:
-    """The allocation that a block is, or is a part of, as each weight is of its mapped file."""
-    if block.borrowed and (at := bisect.bisect(starts, block.address)):
-        around = known[starts[at - 1]]
-        return around if block.address + block.bytes <= starts[at - 1] + around.size else None
-    allocation = known.get(block.address)
-    if allocation is None or allocation.size < block.bytes:
-        return None
-    # An accelerator's allocator rounds sizes up.
-    return allocation if allocation.size == block.bytes or block.device != "cpu" else None
 
 
 # By whether a block was made, and whether it was freed, during a backward pass.

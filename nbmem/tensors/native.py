@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import itertools
+import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 UNREADABLE = object()  # stands for a saved tensor that cannot be seen without running code
@@ -45,13 +47,14 @@ class Native:
             count = self._base.numel(tensor)
             return (count,), count * self._base.element_size(tensor)
 
-    def are_bare(self, values: list[Any]) -> bool:
+    def are_bare(self, values: Sequence[Any]) -> bool:
         """Whether all are ordinary tensors that lead nowhere: no graph, gradient or attribute."""
         return (
-            set(map(id, map(type, values))) == {id(self.tensor)}
+            bool(values)
+            and all(map(operator.is_, map(type, values), itertools.repeat(self.tensor)))
             and not any(map(self.requires_grad, values))
             and not any(map(self.attributes, values))
-            and set(map(id, map(self.grad, values))) == {id(None)}
+            and all(map(operator.is_, map(self.grad, values), itertools.repeat(None)))
         )
 
     def grad_fn(self, tensor: Any) -> Any:

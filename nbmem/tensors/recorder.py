@@ -15,7 +15,7 @@ from nbmem.faults import shield
 from nbmem.patching import OnImport
 from nbmem.records.timeline import Series, thinned
 from nbmem.scope import Scope
-from nbmem.tensors.blocks import Block, total
+from nbmem.tensors.blocks import Block
 from nbmem.tensors.census import Census
 from nbmem.tensors.heartbeat import Heartbeat
 from nbmem.tensors.ledger import Ledger, Point
@@ -45,9 +45,12 @@ class Recorder:
     def __init__(self, scope: Scope, before: Census) -> None:
         self._scope, self._thread = scope, threading.get_ident()
         self._old: dict[str, list[Block]] = collections.defaultdict(list)
-        for block in before.tensors.values():
+        for block in before.singles.values():
             if block.bytes:
                 self._old[block.device].append(block)
+        for run in before.crowds.values():
+            self._old[run.examples[0].device] += run.blocks.values()
+        self._old_parts = before.sums
         self.ledgers: dict[str, Ledger] = {}
         self.gap: str | None = None  # why some events were missed
         self.other_threads = False
@@ -70,7 +73,8 @@ class Recorder:
 
     def start(self) -> None:
         Recorder.active = self
-        self._ledger("cpu").watch(self._old["cpu"])
+        with undisturbed():
+            self._ledger("cpu").watch()
         self._undo.callback(self._ledger("cpu").close)
         threads = OtherThreads()
         self._undo.callback(lambda: setattr(self, "other_threads", threads.stop()))
@@ -133,7 +137,8 @@ class Recorder:
 
     def _ledger(self, device: str) -> Ledger:
         if device not in self.ledgers:
-            self.ledgers[device] = Ledger(self._old[device], total(self._old[device]))
+            parts = {role: size for (place, role), size in self._old_parts.items() if place == device}
+            self.ledgers[device] = Ledger(self._old.pop(device, ()), parts)
         return self.ledgers[device]
 
     def _tick(self) -> None:

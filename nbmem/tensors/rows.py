@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 
 from nbmem.records.tensors import TensorRow
 from nbmem.tensors.blocks import Block, Blocks, total
+from nbmem.tensors.census import Census
 from nbmem.tensors.trail import holder_of
 
 LineOf = Callable[[Block], int | None]
@@ -79,5 +80,18 @@ def by_root(blocks: Iterable[Block]) -> list[list[Block]]:
     return sorted(groups.values(), key=lambda members: -total(members))
 
 
-def largest_roots(blocks: Blocks, count: int) -> tuple[TensorRow, ...]:
-    return tuple(row_of(group, group[0].trail.root) for group in by_root(blocks.values())[:count])
+def largest_roots(census: Census, count: int) -> tuple[TensorRow, ...]:
+    """A crowd's examples stand in for it, and its other blocks are only counted."""
+    blocks = [*census.singles.values(), *census.arrays.values()]
+    more: dict[tuple[str, str], tuple[int, int]] = collections.defaultdict(lambda: (0, 0))
+    for _, members, size, examples, _ in census.crowds.values():
+        blocks += examples
+        key = examples[0].trail.root, examples[0].device
+        more[key] = more[key][0] + len(members) - len(examples), more[key][1] + size - total(examples)
+    groups = [(group, *more[group[0].trail.root, group[0].device]) for group in by_root(blocks)]
+    groups.sort(key=lambda entry: -total(entry[0]) - entry[2])
+    rows = [(row_of(group, group[0].trail.root), number, size) for group, number, size in groups[:count]]
+    return tuple(
+        dataclasses.replace(row, count=row.count + number, bytes=row.bytes + size)
+        for row, number, size in rows
+    )

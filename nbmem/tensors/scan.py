@@ -21,12 +21,13 @@ def _tensor_types(native: Native) -> list[type]:
     return list({id(kind): kind for kind in found}.values())
 
 
-def surplus(native: Native, known: Iterable[object]) -> Surplus:
-    """For each tensor type, the references to it that `known` tensors do not account for.
+def surplus(native: Native, known: Iterable[object], plain: int) -> Surplus:
+    """For each tensor type, the references to it that `known` tensors and `plain` more do not account for.
 
     Every instance holds one, so while these figures stand still no unknown tensor has appeared.
     """
     counts = collections.Counter(map(id, map(type, known)))
+    counts[id(native.tensor)] += plain
     return {id(kind): sys.getrefcount(kind) - counts[id(kind)] for kind in _tensor_types(native)}
 
 

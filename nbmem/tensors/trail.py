@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -37,13 +37,12 @@ class Trail:
             return Trail((*self.steps, ".<deep>"), self.pattern + ".<deep>", self.origin, self.via, True)
         return Trail((*self.steps, step), self.pattern + pattern, self.origin, self.via)
 
-    def indexed(self, indices: range) -> list[Trail]:
-        """`to` for each index."""
+    def to_each(self, lasts: Iterable[Step]) -> list[Trail]:
         model = self.to(0)
         if model.closed:
-            return [model] * len(indices)
+            return [model for _ in lasts]
         steps, pattern, origin, via = self.steps, model.pattern, self.origin, self.via
-        return [Trail((*steps, index), pattern, origin, via) for index in indices]
+        return [Trail((*steps, last), pattern, origin, via) for last in lasts]
 
     def through(self, via: Via, *, close: bool = False) -> Trail:
         if via in self.via and self.closed >= close:

@@ -6,11 +6,11 @@ import collections
 import gc
 import itertools
 import time
-from collections.abc import Iterable
 from typing import Any
 
 from nbmem.records.memory import Origin
 from nbmem.tensors.blocks import Block, Role, Tally
+from nbmem.tensors.crowds import Crowds, Memory
 from nbmem.tensors.edges import Opener
 from nbmem.tensors.graphs import Graphs
 from nbmem.tensors.kinds import Kind, Kinds
@@ -32,13 +32,21 @@ class Walk:
     it. A walk holds the user's objects, and must not outlive the call that made it.
     """
 
-    def __init__(self, kinds: Kinds | None = None, *, skip: Iterable[int] = ()) -> None:
+    def __init__(
+        self,
+        kinds: Kinds | None = None,
+        *,
+        skip: dict[int, object] | None = None,
+        crowds: Memory | None = None,
+    ) -> None:
         self.native = native()
         self.kinds = kinds or Kinds(self.native)
         self.tally = Tally(self.native)
-        self.seen: dict[int, object] = dict.fromkeys(skip)
+        self.seen: dict[int, object] = skip.copy() if skip else {}
         self.tensors: list[object] = []
+        self.crowd_size = 0  # plain tensors that are not in that list
         self.graphs = Graphs(self.native, self._keep) if self.native else None
+        self._crowds = Crowds(self.native, self.tally, crowds) if self.native else None
         self._named: dict[int, Block] = {}
         self.opener = Opener(self.kinds, self._named, self.seen)
         self._queues: tuple[collections.deque[Entry], ...] = tuple(collections.deque() for _ in range(3))
@@ -55,6 +63,10 @@ class Walk:
     def unopened(self) -> list[int]:
         """The ids of the objects that were put off."""
         return [id(value) for value, _, _ in self._put_off]
+
+    def hand_over_crowds(self) -> Memory:
+        """For the next walk from the same roots. What this one finds from here on is not kept apart."""
+        return self._crowds.hand_over() if self._crowds else {}
 
     def add(self, name: str, value: object, origin: Origin = "variable") -> None:
         kind = self.kinds.of(value)
@@ -131,7 +143,7 @@ class Walk:
             self._put_off.append((value, kind, trail))
 
     def _open(self, value: Any, kind: Kind, trail: Trail) -> None:
-        if type(value) is list and len(value) > _LARGE and not trail.via and self._take_bare(value[:], trail):
+        if self._take_crowd(value, trail):
             return
         for count, (item, step) in enumerate(self.opener.open(value, kind, trail), 1):
             self._push(item, step)
@@ -139,20 +151,20 @@ class Walk:
                 self._put_off.append((value, kind, trail))
                 return
 
-    def _take_bare(self, items: list[Any], trail: Trail) -> bool:
-        """A long list of plain tensors is common, and is read at half the cost in bulk. True if all were."""
-        reader, whole = self.native, True
-        for start in range(0, len(items), _LARGE):
-            chunk = items[start : start + _LARGE]
-            bare = reader is not None and reader.are_bare(chunk)
-            if bare and self.tally.add_bare(chunk, trail.indexed(range(start, start + len(chunk)))):
-                self.seen.update(zip(map(id, chunk), chunk, strict=True))
-                self.tensors += chunk
-            elif bare or start:
-                whole = False
-            else:
-                return False
-        return whole
+    def _take_crowd(self, container: Any, trail: Trail) -> bool:
+        """True if it was a long list or dict of plain tensors, and all of them are now counted."""
+        common = type(container) is list or type(container) is dict or type(container) is tuple
+        if self._crowds is None or not common or len(container) <= _LARGE or trail.via:
+            return False
+        misses = 0
+        for index, (tensors, tuples) in enumerate(self._crowds.take(container, trail)):
+            for taken in (tensors, tuples):
+                self.seen.update(zip(map(id, taken), taken, strict=True))
+            self.crowd_size += len(tensors)
+            misses += not tensors
+            if misses > 1 + index // 2:
+                break
+        return not misses
 
     def _late(self) -> bool:
         return self._deadline is not None and time.thread_time() > self._deadline

@@ -12,6 +12,7 @@ from nbmem.records.tensors import DeviceUse, Growth, TensorRow
 from nbmem.records.timeline import Series
 from nbmem.scope import Scope
 from nbmem.tensors import census, evidence, growth, peaks, rows
+from nbmem.tensors.blocks import Blocks
 from nbmem.tensors.native import undisturbed
 from nbmem.tensors.recorder import Recorder
 from nbmem.units import MIB
@@ -26,7 +27,7 @@ class Carry:
     latest: census.Census | None = None
 
     def largest(self, count: int) -> tuple[TensorRow, ...]:
-        return () if self.latest is None else rows.largest_roots(self.latest.blocks(), count)
+        return () if self.latest is None else rows.largest_roots(self.latest, count)
 
 
 class TensorResult(NamedTuple):
@@ -49,8 +50,13 @@ class TensorWatch:
         self._recorder: Recorder | None = None
         self._result = TensorResult({"cpu": DeviceUse(0, 0, 0)}, (), None, MemoryEvidence(), (), ())
 
+    def count(self) -> census.Census:
+        """The slow part of `start`, which may be done ahead of it."""
+        self._carry.latest = self._carry.latest or census.take(self._scope, self._effort)
+        return self._carry.latest
+
     def start(self) -> None:
-        before = self._carry.latest or census.take(self._scope, self._effort)
+        before = self.count()
         self._carry.latest = None
         self._start = before, growth.read_gauges()
         if self._detail and Recorder.active is None:
@@ -81,8 +87,9 @@ class TensorWatch:
         after = self._carry.latest = census.take(self._scope, self._effort)
         for device in after.by_device():
             registry.saw(device)
-        came, went = rows.changes(before.tensors, after.tensors)
-        line_of = _settle(recorder, after) if recorder else rows.no_line
+        left = after.tensors_apart_from(before)
+        came, went = rows.changes(before.tensors_apart_from(after), left)
+        line_of = _settle(recorder, left) if recorder else rows.no_line
         devices, doubts = peaks.device_uses(before, after, start, end, recorder)
         slack = growth.slack(before, after, start, end)
         return TensorResult(
@@ -95,9 +102,9 @@ class TensorWatch:
         )
 
 
-def _settle(recorder: Recorder, after: census.Census) -> rows.LineOf:
+def _settle(recorder: Recorder, blocks: Blocks) -> rows.LineOf:
     lines = {
-        device: ledger.settle(block for block in after.tensors.values() if block.device == device)
+        device: ledger.settle([block for block in blocks.values() if block.device == device])
         for device, ledger in recorder.ledgers.items()
     }
     return lambda block: lines[block.device].get(block.address) if block.device in lines else None

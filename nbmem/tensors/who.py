@@ -42,7 +42,7 @@ _VIAS: dict[Via, str] = {
 def largest(scope: Scope, count: int, seconds: float) -> tuple[TensorRow, ...]:
     """The largest live holders, one row for each variable and device."""
     now = census.take(scope, census.Effort(seconds / 2, seconds / 2))
-    return largest_roots(now.blocks(), count)
+    return largest_roots(now, count)
 
 
 def who(scope: Scope, name: str | None) -> Sheet:

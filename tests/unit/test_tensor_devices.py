@@ -37,7 +37,7 @@ def step():
     for move in moves:
         level += move[2]
         events.append(Event(*move, level))
-    ledger = Ledger([weight], 2048)
+    ledger = Ledger([weight], {"parameters": 2048})
     ledger.take(events, [(0, None), (10, 2), (20, 3)])
     lines = ledger.settle([weight, gradient])
     recorder = types.SimpleNamespace(ledgers={GPU: ledger}, gap=None, other_threads=False, seconds=float)
