@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import ast
-import functools
 import itertools
 import linecache
 import os
 import re
 import sys
-import sysconfig
 import traceback
 from types import FrameType
 from typing import NamedTuple
 
 from nbmem.scope import Scope, local_variables
+from nbmem.sources import is_library, is_ours
 
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TIME_MAGIC = re.compile(
     r".{0,200}?get_ipython\(\)\.run_(?P<kind>cell|line)_magic\('time', (?P<arguments>.*)\)"
 )
@@ -54,7 +52,7 @@ class Step(NamedTuple):
         name = self.filename
         if scope.owns(name) or scope.cell_of(name) is not None:
             return True
-        return not (name.startswith(("<", *_library_folders())) or "-packages" + os.sep in name)
+        return not (name.startswith("<") or is_library(name))
 
     def place(self, scope: Scope) -> str:
         if scope.notebook and scope.owns(self.filename):
@@ -96,7 +94,7 @@ def steps(error: BaseException) -> list[Step]:
     found: list[Step] = []
     entry = error.__traceback__
     while entry is not None:
-        if not entry.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
+        if not is_ours(entry.tb_frame.f_code.co_filename):
             step = Step(entry.tb_frame, entry.tb_lineno or 0, entry.tb_lasti)
             if step.filename.startswith("<timed "):
                 # Where the magic caught the error, the traceback begins below the cell.
@@ -122,9 +120,3 @@ def _in_its_cell(step: Step, callers: list[Step]) -> Step:
         timed = Timed(caller.filename, ["\n"] * above + body.splitlines(keepends=True))
         return step._replace(line=above + blank + step.line, timed=timed)
     return step
-
-
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    folders = {sysconfig.get_path("stdlib"), os.path.dirname(traceback.__file__)}
-    return tuple(folder + os.sep for folder in folders)

@@ -14,11 +14,12 @@ from types import FrameType
 from typing import Any
 
 from nbmem.loaders.contents.flaws import collation_flaw
-from nbmem.loaders.contents.frames import is_library, stack_of
+from nbmem.loaders.contents.frames import stack_of
 from nbmem.loaders.contents.kinds import is_instance
 from nbmem.loaders.contents.samples import Key, path_text, plain_key, route, sample_at
 from nbmem.paths import attributes, is_a
 from nbmem.records.watch import Failure, Sample, Stage
+from nbmem.sources import is_library
 
 KEYS_SHOWN = 8
 _INDICES = "possibly_batched_index"  # the argument of torch's `fetch`

@@ -4,26 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import linecache
-import os
 import re
 from collections.abc import Iterable
 from types import FrameType
 
 from nbmem.records.watch import Frame
 from nbmem.scope import Scope
+from nbmem.sources import is_library, is_ours
 
-_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_LIBRARY = ("site-packages", "dist-packages", os.path.dirname(os.__file__) + os.sep, "<frozen ")
 _DUMPED = re.compile(r'File "(.+)", line (\d+) in (.+)')
 _DEPTH = 30
-
-
-def is_library(file: str) -> bool:
-    return any(part in file for part in _LIBRARY)
-
-
-def is_ours(file: str) -> bool:
-    return file.startswith(_OURS)
 
 
 def stack_of(frames: Iterable[tuple[FrameType, int]]) -> tuple[Frame, ...]:

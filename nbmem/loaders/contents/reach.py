@@ -8,8 +8,8 @@ import functools
 import types
 from collections.abc import Iterator
 
-from nbmem.loaders.contents.frames import is_library
 from nbmem.paths import attributes, children, is_a
+from nbmem.sources import is_library
 
 _OBJECTS, _ITEMS = 1_500, 24
 # These lead to the whole kernel, or to state that no sample is made from.

@@ -9,7 +9,6 @@ import multiprocessing.process
 import os
 import pickle
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +17,7 @@ from typing import Any
 from nbmem.paths import is_a
 from nbmem.records.launch import Why
 from nbmem.scope import Scope
+from nbmem.sources import is_library
 
 MAIN = ("__main__", "__mp_main__")
 
@@ -142,12 +142,7 @@ def is_installed(module: str) -> bool:
     file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__")
     if not isinstance(file, str):
         return package in sys.stdlib_module_names
-    return "site-packages" in file or "dist-packages" in file or file.startswith(_standard_library())
-
-
-@functools.cache
-def _standard_library() -> str:
-    return sysconfig.get_path("stdlib")
+    return is_library(file)
 
 
 def functions_of(member: Any) -> Iterator[types.FunctionType]:

@@ -10,15 +10,15 @@ import re
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 from nbmem.host import process
 from nbmem.loaders.contents.batches import leaves, storage_of
-from nbmem.loaders.contents.frames import is_library, is_ours
 from nbmem.loaders.watching import iterators
 from nbmem.paths import children, is_a, walk
 from nbmem.records.watch import Idle
 from nbmem.scope import Scope
+from nbmem.sources import is_library, is_ours
 
 _OBJECTS, _ITEMS = 20_000, 100
 # Holders with no attributes to name: the path stops at them.
@@ -35,14 +35,17 @@ def keeper(scope: Scope, frames: Iterable[types.FrameType]) -> str | None:
     best: tuple[int, str | None] = (7, None)
     for path, value in walk(roots.items(), objects=5_000, items=20):
         kind: Any = next((kind for kind in (list, dict, collections.deque) if is_a(value, kind)), None)
-        namespace = kind is dict and "__name__" in dict.keys(cast(Any, value))
-        if kind is not None and not namespace and kind.__len__(value) > best[0]:
+        if kind is not None and not _is_namespace(value) and kind.__len__(value) > best[0]:
             last = next(reversed(dict.values(value)) if kind is dict else kind.__reversed__(value))  # type: ignore[arg-type]
             if any(
                 (found := storage_of(leaf)) is not None and found.is_shared() for leaf in leaves(last, 50)
             ):
                 best = (kind.__len__(value), path)
     return best[1]
+
+
+def _is_namespace(value: object) -> bool:
+    return type(value) is dict and "__name__" in value
 
 
 def iterator_name(iterator: object, scope: Scope) -> str:
@@ -133,5 +136,5 @@ def _parts(value: object) -> list[object]:
     return [
         part
         for part in gc.get_referents(value)[:_ITEMS]
-        if not (type(part) is dict and "__name__" in part) and not (callers and is_a(part, types.FrameType))
+        if not _is_namespace(part) and not (callers and is_a(part, types.FrameType))
     ]

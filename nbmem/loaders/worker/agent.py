@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from nbmem.faults import shield
 from nbmem.loaders.contents.batches import weigh, weigh_samples
 from nbmem.loaders.contents.failures import Fetch, bare_failure
-from nbmem.loaders.contents.frames import is_ours, stack_of
+from nbmem.loaders.contents.frames import stack_of
 from nbmem.loaders.contents.kinds import is_tensor
 from nbmem.loaders.contents.reach import reach
 from nbmem.loaders.contents.samples import plain_key
@@ -26,6 +26,7 @@ from nbmem.loaders.worker.offsets import OffsetWatch
 from nbmem.loaders.worker.sentry import Sentry
 from nbmem.loaders.worker.streams import StreamWatch
 from nbmem.records.watch import Activity, Failure
+from nbmem.sources import is_ours
 
 _WHAT = "looking inside a worker"
 _FAILURES = 20

@@ -1,0 +1,17 @@
+"""Whose code a file of this process is."""
+
+from __future__ import annotations
+
+import os
+
+_OURS = os.path.dirname(__file__) + os.sep
+_STANDARD = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
+
+
+def is_library(file: str) -> bool:
+    """Of the standard library or an installed package."""
+    return file.startswith(_STANDARD) or "site-packages" in file or "dist-packages" in file
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS)
