@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from nbmem.host import cgroup, commit, process, procfs
-from nbmem.records.host import Limits
+
+if TYPE_CHECKING:
+    from nbmem.records.host import Limits
 
 _RANK_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
 
@@ -19,6 +21,8 @@ class Memory(NamedTuple):
 
 
 def limits() -> Limits:
+    from nbmem.records.host import Limits  # dataclasses would slow the sidecar's start by half
+
     tightest = memory()
     shm_size, shm_used = shm() or (None, None)
     commit_limit, commit_used = commit.commit() or (None, None)
@@ -59,7 +63,7 @@ def memories(pid: int | None = None, root: str = "") -> list[Memory]:
 
 
 def _ram(root: str) -> Memory:
-    info = procfs.table(f"{root}/proc/meminfo")
+    info = procfs.table(f"{root}/proc/meminfo", 3)
     if "MemTotal" in info and "MemAvailable" in info:
         return Memory(info["MemTotal"], info["MemAvailable"], "RAM")
     import psutil

@@ -33,10 +33,10 @@ def number(path: str) -> int | None:
         return None
 
 
-def table(path: str) -> dict[str, int]:
-    """The lines `name 12` and `Name: 12 kB`, the latter in bytes."""
+def table(path: str, lines: int = -1) -> dict[str, int]:
+    """The lines `name 12` and `Name: 12 kB`, the latter in bytes. `lines` reads only the first so many."""
     found = {}
-    for line in text(path).splitlines():
+    for line in text(path).split("\n", lines)[: lines if lines > 0 else None]:
         words = line.split()
         if len(words) > 1 and words[1].isdecimal():
             found[words[0].rstrip(":")] = int(words[1]) * (1024 if words[-1] == "kB" else 1)

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from nbmem.tracker.measurement import Measurement
 
 _JOURNAL_HOLDERS = 8
+# These print a traceback and then let the cell succeed; `%time` only before IPython 9.
+_PRINTS_ERRORS = re.compile(r"(?m)^\s*(?:%run|%%?time)\s")
 
 
 class Cell:
@@ -105,9 +107,8 @@ class Cell:
                 guarded.stop()
 
     def _printed_error(self) -> BaseException | None:
-        """`%run` prints a traceback and then lets the cell succeed. So does `%time` before IPython 9."""
         latest = getattr(sys, "last_value", None)
-        ran = re.search(r"(?m)^\s*(?:%run|%%?time)\s", self.source) and id(latest) != self._earlier_error
+        ran = _PRINTS_ERRORS.search(self.source) and id(latest) != self._earlier_error
         return latest if ran and isinstance(latest, Exception) else None
 
     def finish(self, error: BaseException | None) -> None:

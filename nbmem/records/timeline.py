@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from nbmem.records.thinning import thin
+
 
 @dataclass(frozen=True)
 class Series:
@@ -37,14 +39,5 @@ class Timeline:
 def thinned(
     name: str, times: Sequence[float], values: Sequence[int], points: int, limit: int | None = None
 ) -> Series:
-    """At most `points` samples: both ends, and the lowest and highest of each stretch, so no peak is lost."""
-    keep: Sequence[int] = range(len(times))
-    if len(times) > points:
-        stretches = max(1, (points - 2) // 2)
-        width = (times[-1] - times[0]) / stretches or 1.0
-        groups: dict[int, list[int]] = {}
-        for index, time in enumerate(times):
-            groups.setdefault(min(stretches - 1, int((time - times[0]) / width)), []).append(index)
-        extremes = {pick(group, key=values.__getitem__) for group in groups.values() for pick in (min, max)}
-        keep = sorted({0, len(times) - 1, *extremes})
-    return Series(name, tuple(round(times[i], 4) for i in keep), tuple(values[i] for i in keep), limit)
+    kept_times, kept_values = thin(times, values, points)
+    return Series(name, tuple(kept_times), tuple(kept_values), limit)

@@ -13,10 +13,12 @@ def judge(evidence: Evidence) -> tuple[Finding, ...]:
     """Every finding that the evidence supports, gravest first and a cause before its effects."""
     leads: list[Lead] = []
     for name, entry in catalogue().items():
-        if name not in evidence.settings.ignore:
+        try:  # `shield` is entered only on a fault, as it costs more than most rules
+            for check in entry.rule.checks if name not in evidence.settings.ignore else ():
+                leads += map(Lead, check(evidence))
+        except Exception:
             with shield(f"the rule {name}"):
-                for check in entry.rule.checks:
-                    leads += map(Lead, check(evidence))
+                raise
     with shield("reading the error"):
         if evidence.failure is not None:
             leads = _with_signs(evidence, evidence.failure.text, leads)

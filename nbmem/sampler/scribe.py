@@ -11,7 +11,7 @@ import time
 from typing import Any, NamedTuple
 
 from nbmem.host import cgroup, family, limits, process
-from nbmem.records.timeline import thinned
+from nbmem.records.thinning import thin
 from nbmem.sampler.board import Board, clock
 from nbmem.units import MIB
 
@@ -110,9 +110,9 @@ class Scribe:
         ending = [sample for sample in samples if samples[-1].time - sample.time < _SECOND // 2]
         fullest = max(reversed(ending), key=lambda sample: sample.resident + sample.workers)
         times = [(sample.time - began) / _SECOND for sample in samples]
-        series = [thinned("process", times, [sample.resident for sample in samples], 200)]
+        series = {"process": thin(times, [sample.resident for sample in samples], 200)}
         if any(sample.workers for sample in samples):
-            series.append(thinned("workers", times, [sample.workers for sample in samples], 200))
+            series["workers"] = thin(times, [sample.workers for sample in samples], 200)
         lines = [
             (round(times[index], 4), sample.line)
             for index, sample in enumerate(samples)
@@ -126,7 +126,9 @@ class Scribe:
             "resident": fullest.resident,
             "workers": fullest.workers,
             "memory": fullest.memory._asdict(),
-            "series": [{"name": one.name, "times": one.times, "values": one.values} for one in series],
+            "series": [
+                {"name": name, "times": at, "values": values} for name, (at, values) in series.items()
+            ],
             "lines": lines[-200:],
         }
 

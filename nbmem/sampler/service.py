@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from nbmem.faults import shield
 from nbmem.records.settings import Settings
@@ -45,6 +46,15 @@ class Sampler:
         self._reasons.discard(reason)
         if not self._reasons and self._current is None:
             self._disconnect()
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """The sidecar starts up meanwhile, and stays only if a sampling begins."""
+        try:
+            self.hold("starting")
+            yield
+        finally:
+            self.release("starting")
 
     def close(self) -> None:
         self._reasons.clear()

@@ -10,7 +10,7 @@ import threading
 import time
 
 from nbmem.host import family, limits, process
-from nbmem.records.timeline import thinned
+from nbmem.records.thinning import thin
 from nbmem.sampler.board import POINTS, Board, clock
 from nbmem.sampler.scribe import Scribe
 from nbmem.sampler.workers import Workers
@@ -89,8 +89,7 @@ class Sidecar:
     def _record(self, name: str, now: int, value: int) -> None:
         track = self.board.tracks[name]
         if len(track) == POINTS:
-            fewer = thinned(name, *track.read(), POINTS // 2)
-            track.rewrite(fewer.times, fewer.values)
+            track.rewrite(*thin(*track.read(), POINTS // 2))
         track.append(now, value)
 
     def _guard(self, cell: int) -> None:

@@ -64,20 +64,18 @@ class Measurement:
 
     def _start(self) -> None:
         plan = self.plan
-        if self._sampler is not None:
-            with shield("the timeline"):
-                fine = plan.detail or plan.overrides is not None
-                self._sampling = self._sampler.begin(self._scope, plan.label, plan.source, detail=fine)
         if plan.detail and Measurement._detailed is None:
             Measurement._detailed = self
         elif plan.detail:
             self._remarks = (_NESTED,)
-        with shield("the tensor count"):
-            detail = Measurement._detailed is self
-            watch = self._watch = TensorWatch(
-                self._scope, self._desk.settings, detail=detail, carry=self._carry
-            )
-            watch.start()
+        detail = Measurement._detailed is self
+        watch = self._watch = TensorWatch(self._scope, self._desk.settings, detail=detail, carry=self._carry)
+        if self._sampler is not None:
+            with shield("the timeline"), self._sampler.starting():
+                _attempt("the tensor count", watch.count)
+                fine = plan.detail or plan.overrides is not None
+                self._sampling = self._sampler.begin(self._scope, plan.label, plan.source, detail=fine)
+        _attempt("the tensor count", watch.start)
         if plan.overrides is not None:
             with shield("the loader probe"):
                 self._probe = Probe(plan.overrides, self._scope, self._desk)
