@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import statistics
 from collections.abc import Iterator
 
 from benchmarks.harness import LOAD, Figure, interleaved, kernel, ratios
@@ -48,13 +49,14 @@ def _epoch(running: Kernel, cell: str) -> float:
 def probe() -> Iterator[Figure]:
     with kernel(LOAD, _DATA) as running:
         for data, budget in (("jpeg", 1.05), ("trivial", 1.25)):
-            for workers in (0, 2):
+            # Trivial samples with no workers are soon over, and so need more rounds.
+            for workers, rounds in ((0, 15 if data == "jpeg" else 61), (2, 15)):
                 cell = f"epoch(DataLoader({data}, batch_size=64, num_workers={workers}))"
                 timers = {
                     "plain": functools.partial(_epoch, running, cell),
                     "probed": functools.partial(_epoch, running, f"%%dlprobe\n{cell}"),
                 }
-                times = interleaved(timers, 7)
+                times = interleaved(timers, rounds)
                 yield Figure(
                     f"`%%dlprobe`, {data} samples, {workers} workers",
                     ratios(times["probed"], times["plain"]),
@@ -79,8 +81,10 @@ def advice() -> Iterator[Figure]:
     counts = (0, 1, 2, 4, 8)
     with kernel(LOAD, _DATA) as running:
         for data in ("jpeg", "remote"):
-            running.run(f"%dlprobe {data} batch_size=16 num_workers={','.join(map(str, counts))}")
-            advised = running.report()["recommended"]["num_workers"]
+            advised = []
+            for _ in range(3):
+                running.run(f"%dlprobe {data} batch_size=16 num_workers={','.join(map(str, counts))}")
+                advised.append(running.report()["recommended"]["num_workers"])
             timers = {
                 str(count): functools.partial(
                     _epoch, running, f"epoch(DataLoader({data}, 16, num_workers={count}))"
@@ -88,8 +92,8 @@ def advice() -> Iterator[Figure]:
                 for count in counts
             }
             times = interleaved(timers, 3)
-            best = min(times.values(), key=sum)
-            short = [100 * (1 - share) for share in ratios(best, times[str(advised)])]
+            usual = {int(count): statistics.median(values) for count, values in times.items()}
+            short = [100 * (1 - min(usual.values()) / usual[count]) for count in advised]
             yield Figure(
                 f"Advice for {data} samples ({advised} workers), short of the best speed by", short, "%", 15
             )

@@ -14,6 +14,7 @@ from benchmarks.harness import LOAD, Figure, interleaved, kernel, ratios, second
 from tests.support.kernel import Kernel
 
 EXPERIMENT = "from ipyexperiments import IPyExperimentsCPU\nexperiment = IPyExperimentsCPU()"
+_MEMRAY = "`%%memray_flamegraph`"
 _REAL, _TINY = ("Real loop", workloads.TRANSFORMER, 20), ("Tiny loop", workloads.TINY, 3000)
 
 
@@ -63,8 +64,10 @@ def _tracked(running: Kernel, cell: str) -> float:
     return took
 
 
-def _slowdowns(what: str, timers: dict[str, Callable[[], float]], steps: int) -> dict[str, Figure]:
-    times = interleaved(timers, 7)
+def _slowdowns(
+    what: str, timers: dict[str, Callable[[], float]], steps: int, rounds: int
+) -> dict[str, Figure]:
+    times = interleaved(timers, rounds)
     plain = times.pop("plain")
     step = Figure(f"{what}: one step, untracked", [1000 * value / steps for value in plain], " ms")
     slowed = {name: Figure(f"{what}: {name}", ratios(values, plain), "x") for name, values in times.items()}
@@ -74,19 +77,21 @@ def _slowdowns(what: str, timers: dict[str, Callable[[], float]], steps: int) ->
 def _loop(what: str, setup: str, steps: int, always_on: float, detailed: float) -> Iterator[Figure]:
     """The close contenders share a kernel, as two kernels differ by more than the budgets allow."""
     loop = workloads.loop(steps)
-    # memray only records here. nbmem's time also includes drawing its report.
-    memray = "with memray.Tracker(destination=memray.FileDestination('out.bin', overwrite=True)):\n"
-    with kernel(setup, LOAD, "import memray") as shared:
+    recording = "with memray.Tracker(destination=memray.FileDestination('out.bin', overwrite=True)):\n"
+    with kernel(setup, LOAD, "import memray\n%load_ext memray") as shared:
         timers: dict[str, Callable[[], float]] = {
             "`%memtrack on`": functools.partial(_tracked, shared, loop),
             "plain": functools.partial(seconds, shared, loop),
             "`%%memtrack`": functools.partial(seconds, shared, f"%%memtrack\n{loop}"),
-            "memray": functools.partial(seconds, shared, memray + textwrap.indent(loop, "    ")),
+            _MEMRAY: functools.partial(seconds, shared, f"%%memray_flamegraph\n{loop}"),
+            "memray, with no report": functools.partial(
+                seconds, shared, recording + textwrap.indent(loop, "    ")
+            ),
         }
-        figures = _slowdowns(what, timers, steps)
+        figures = _slowdowns(what, timers, steps, 21)
     budgets = {
         "`%memtrack on`": always_on,
-        "`%%memtrack`": min(detailed, statistics.median(figures["memray"].values)),
+        "`%%memtrack`": min(detailed, statistics.median(figures[_MEMRAY].values)),
     }
     for name, figure in figures.items():
         yield dataclasses.replace(figure, budget=budgets.get(name))
@@ -111,4 +116,4 @@ def peers() -> Iterator[Figure]:
                 "ipyexperiments": functools.partial(seconds, first, loop),
                 "torch.profiler": functools.partial(seconds, second, profiled),
             }
-            yield from _slowdowns(what, timers, steps).values()
+            yield from _slowdowns(what, timers, steps, 7).values()

@@ -48,11 +48,13 @@ def census() -> Iterator[Figure]:
     crowds = {
         "10,000 live tensors": "[torch.ones(4) for _ in range(10_000)]",
         "100,000 live tensors": "[torch.ones(4) for _ in range(100_000)]",
+        "a dict of 100,000": "{n: torch.ones(4) for n in range(100_000)}",
+        "100,000 views of one": "list(torch.ones(100_000, 4))",
         "5 million other objects": "[[] for _ in range(5_000_000)]",
     }
     for what, crowd in crowds.items():
         with kernel(LOAD, f"import torch\ncrowd = {crowd}", "%%memtrack\npass") as running:
-            times = [seconds(running, "%%memtrack\nmade = torch.ones(2**20)") for _ in range(5)]
+            times = [seconds(running, "%%memtrack\nmade = torch.ones(2**20)") for _ in range(9)]
         yield Figure(f"A `%%memtrack` cell beside {what}", times, " s", 1)
 
 
