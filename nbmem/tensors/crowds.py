@@ -6,6 +6,7 @@ is skipped when they are compared.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 import weakref
@@ -54,8 +55,8 @@ class Chunk(NamedTuple):
 class Crowds:
     """With the memory of an `earlier` walk, it keeps its runs apart in the tally until `hand_over`."""
 
-    def __init__(self, native: Native, tally: Tally, earlier: Memory | None) -> None:
-        self._native, self._tally, self._earlier = native, tally, earlier
+    def __init__(self, native: Native, tally: Tally, seen: dict[int, object], earlier: Memory | None) -> None:
+        self._native, self._tally, self._seen, self._earlier = native, tally, seen, earlier
         self._memory: Memory = {}
 
     def hand_over(self) -> Memory:
@@ -76,10 +77,9 @@ class Crowds:
         for start in range(0, len(items), _CHUNK):
             part = items[start : start + _CHUNK]
             if keys is None:
-                indices = range(start, start + len(part))
-                yield self._chunk(part, trail, start, indices.__iter__)
+                yield self._chunk(part, trail, start, range(start, start + len(part)).__iter__)
             elif _types(names := tuple(keys[start : start + _CHUNK])) <= _KEYS:
-                yield self._chunk(part, trail, hash(names), map(paths.key_step, names).__iter__)
+                yield self._chunk(part, trail, hash(names), functools.partial(map, paths.key_step, names))
             else:
                 yield Chunk()
 
@@ -89,25 +89,41 @@ class Crowds:
         if not self._native.are_bare(tensors):
             return Chunk()
 
-        def trails() -> list[Trail]:
-            rows = trail.to_each(steps())
+        def trails(count: int | None = None) -> list[Trail]:
+            rows = trail.to_each(itertools.islice(steps(), count))
             return [row if column is None else row.to(column) for column in columns for row in rows]
 
-        place, tally = (trail.steps, trail.pattern, at, *columns), self._tally
         try:
-            run = self._run(tensors, (self._earlier or {}).get(place), trails)
+            taken = self._add_run(tensors, (trail.steps, trail.pattern, at, *columns), trails)
+            taken = taken or self._add_slices(tensors, trails(1)[0])
         except RuntimeError:  # some have no storage or no one shape
             return Chunk()
-        if run is None or not all(
-            run.blocks.keys().isdisjoint(old.keys()) for old in (tally.tensors, tally.crowded)
-        ):
-            return Chunk()
+        return Chunk(tensors, () if None in columns else items) if taken else Chunk()
+
+    def _add_slices(self, tensors: list[Any], first: Trail) -> bool:
+        """Equal parts of one storage, as `unbind` and `split` give."""
+        native, keys = self._native, set(map(id, tensors))
+        storages, shown = list(map(native.storage, tensors)), set(map(native.nbytes, tensors))
+        alike = len(shown) == 1 and len(set(map(id, storages))) == 1
+        if not alike or len(keys) < len(tensors) or not self._seen.keys().isdisjoint(keys):
+            return False
+        if block := self._tally.add_tensor(tensors[0], first, "other"):
+            block.visible += shown.pop() * (len(tensors) - 1)
+        return block is not None
+
+    def _add_run(self, tensors: list[Any], place: Hashable, trails: Callable[[], list[Trail]]) -> bool:
+        tally, storage = self._tally, self._native.storage
+        if storage(tensors[0]) is storage(tensors[-1]) and len(tensors) > 1:
+            return False
+        run = self._run(tensors, (self._earlier or {}).get(place), trails)
+        if run is None or any(run.blocks.keys() & old.keys() for old in (tally.tensors, tally.crowded)):
+            return False
         if self._earlier is not None and run.whole and place not in self._memory:
             self._memory[place] = run
             tally.crowded.update(run.blocks)
         else:
             tally.tensors.update(run.blocks)
-        return Chunk(tensors, () if None in columns else items)
+        return True
 
     def _run(self, tensors: list[Any], earlier: Run | None, trails: Callable[[], list[Trail]]) -> Run | None:
         """None unless each has a storage of torch's own to itself, and all are on one device."""

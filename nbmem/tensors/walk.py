@@ -46,7 +46,7 @@ class Walk:
         self.tensors: list[object] = []
         self.crowd_size = 0  # plain tensors that are not in that list
         self.graphs = Graphs(self.native, self._keep) if self.native else None
-        self._crowds = Crowds(self.native, self.tally, crowds) if self.native else None
+        self._crowds = Crowds(self.native, self.tally, self.seen, crowds) if self.native else None
         self._named: dict[int, Block] = {}
         self.opener = Opener(self.kinds, self._named, self.seen)
         self._queues: tuple[collections.deque[Entry], ...] = tuple(collections.deque() for _ in range(3))

@@ -67,6 +67,12 @@ def test_an_unchanged_crowd_is_left_out_of_the_comparison(cells, kind):
     assert second.tensors_apart_from(first).keys().isdisjoint(second.crowded)
 
 
+@pytest.mark.parametrize(("kept", "rules"), [(8000, []), (300, ["view-pins-storage"])])
+def test_slices_in_bulk_add_up_to_what_they_show(cells, kept, rules):
+    found = cells.findings(f"parts = list(torch.ones(8000, 1024)[:{kept}])\nsame = parts * 80")
+    assert [finding.rule for finding in found] == rules
+
+
 def test_the_peak_follows_a_crowd_that_is_replaced(cells):
     cells.run("crowd = [torch.ones(256) for _ in range(25_000)]")
     cpu = cells.track("crowd = None\nnew = torch.ones(256 * 26_000)", detail=True).devices["cpu"]
