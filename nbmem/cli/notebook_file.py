@@ -19,6 +19,10 @@ def read_notebook(path: Path) -> Any:
         document = json.loads(data)
         if document["nbformat"] < 4:
             document = nbformat.reads(json.dumps(document), as_version=4)
+        for number, cell in enumerate(document["cells"], 1):
+            # Newer formats may add kinds of cell, but one with outputs was code, and must not be skipped.
+            if cell["cell_type"] not in ("code", "markdown", "raw") and "outputs" in cell:
+                raise CommandError(f"{path} is damaged: cell {number} has the type {cell['cell_type']!r}.")
         metadata = document.get("metadata") or {}
         kernel = metadata.get("kernelspec") or {}
         notebook = nbformat.v4.new_notebook(

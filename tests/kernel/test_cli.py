@@ -93,6 +93,7 @@ def test_run_says_where_the_kernel_died(command, notebook, tmp_path):
         (["run", "absent.ipynb"], "absent.ipynb"),
         (["run", "torn.ipynb"], "not valid JSON"),
         (["run", "list.ipynb"], "not a notebook"),
+        (["run", "odd.ipynb"], "cell 1 has the type 'Code'"),
         (["run", "work.ipynb", "--kernel", "nowhere"], "no kernel 'nowhere'"),
         (["run", "work.ipynb", "--json", "work.ipynb"], "different files"),
         (["run", "work.ipynb", "--html", "absent/page.html"], "cannot write"),
@@ -103,6 +104,7 @@ def test_bad_input_gets_one_line(command, notebook, tmp_path, arguments, said):
     notebook("pass")
     (tmp_path / "torn.ipynb").write_text('{"cells": [')
     (tmp_path / "list.ipynb").write_text("[1]")
+    (tmp_path / "odd.ipynb").write_text('{"nbformat": 4, "cells": [{"cell_type": "Code", "outputs": []}]}')
 
     done = command(*arguments)
 
