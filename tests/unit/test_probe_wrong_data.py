@@ -68,6 +68,14 @@ def test_an_unsharded_stream_is_found(kind):
     assert loud(Stream(UNSHARDED[kind]), batches=40) == {"unsharded-iterable": "loader.dataset.__iter__"}
 
 
+def test_a_shuffled_stream_is_to_be_shared_out_before_its_shuffle():
+    with probed() as run:
+        drain(DataLoader(Stream(UNSHARDED["shuffled"]), batch_size=4, num_workers=2))
+
+    (fix,) = (finding.fix for finding in run.findings if finding.rule == "unsharded-iterable")
+    assert "before any shuffling" in fix
+
+
 @pytest.mark.parametrize("kind", SHARDED)
 def test_a_sound_stream_is_left_alone(kind):
     assert loud(Stream(SHARDED[kind], rng=random.Random(0)), batches=40) == {}

@@ -41,6 +41,7 @@ from nbmem.rules.rule import Rule
 RULE = Rule("unsharded-iterable", "error", needs=("fork",))
 
 Digests = Sequence[int]
+_SAME = "the same samples"
 _ENOUGH = 8  # samples in the same order, before chance is ruled out
 
 
@@ -50,11 +51,13 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         found = next(filter(None, (_sameness(*pair) for pair in _pairs(loader))), None)
         if found is not None:
             dataset = loader.path(".dataset")
+            # Shares of streams in different orders would overlap, and miss samples too.
+            when = "" if found == _SAME else ", before any shuffling"
             yield RULE.finding(
                 f"{dataset}.__iter__",
                 f"The workers of `{loader.name}` give {found}: `{loader.dataset_type}.__iter__` does not "
                 f"divide its stream among them, so a sample comes up to {loader.num_workers} times an epoch.",
-                "In `__iter__`, give each worker its own files, or its own share:\n"
+                f"In `__iter__`, give each worker its own files, or its own share{when}:\n"
                 "    if info := torch.utils.data.get_worker_info():\n"
                 "        stream = itertools.islice(stream, info.id, None, info.num_workers)",
             )
@@ -72,7 +75,7 @@ def _sameness(one: Stream, other: Stream) -> str | None:
     shared = _in_step(one.samples, other.samples)
     # Shards of data that repeats, such as `index % 10`, look alike too.
     if (shared and blind and finite) or (len(shared) >= _ENOUGH and (blind or not _is_periodic(shared))):
-        return "the same samples"
+        return _SAME
     # An endless stream that each worker shuffles for itself is sampling, and is meant to overlap.
     if finite and _overlap(one.samples, other.samples):
         return "the same samples, in different orders"
