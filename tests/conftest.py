@@ -1,5 +1,7 @@
 import contextlib
+import multiprocessing
 import os
+import sys
 
 import pytest
 
@@ -15,11 +17,32 @@ def private_state(tmp_path, monkeypatch):
     monkeypatch.setenv("NBMEM_HOME", str(tmp_path / ".nbmem"))
 
 
+@pytest.fixture(autouse=True)
+def choose_fork(request):
+    """Makes fork the default for a test marked `fork`. Returns what a kernel must run to do the same."""
+    if not request.node.get_closest_marker("fork") or multiprocessing.get_all_start_methods()[0] == "fork":
+        yield None
+        return
+    if sys.platform != "linux":
+        pytest.skip("its datasets reach workers only by fork")
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    yield "__import__('multiprocessing').set_start_method('fork', force=True)"
+    multiprocessing.set_start_method(before, force=True)
+
+
 @pytest.fixture
-def start_kernel(tmp_path):
+def start_kernel(tmp_path, choose_fork):
     """Starts bare kernels in this test's folder: `start_kernel(shm="16m", env={...})`."""
     with contextlib.ExitStack() as stack:
-        yield lambda **options: stack.enter_context(contextlib.closing(Kernel(tmp_path, **options)))
+
+        def start(**options):
+            started = stack.enter_context(contextlib.closing(Kernel(tmp_path, **options)))
+            if choose_fork:
+                started.value(choose_fork)
+            return started
+
+        yield start
 
 
 @pytest.fixture
@@ -37,8 +60,10 @@ def module_kernel(tmp_path_factory):
 
 
 @pytest.fixture
-def warm_kernel(module_kernel):
+def warm_kernel(module_kernel, choose_fork):
     """Like `kernel`, but one process serves the module, with its variables and nbmem reset."""
     module_kernel.forget()
+    if choose_fork:
+        module_kernel.value(choose_fork)
     module_kernel.run("%load_ext nbmem\nimport torch")
     return module_kernel

@@ -17,7 +17,7 @@ class Squares(Dataset):
         return i * i
 """
 SPAWN = "loader = DataLoader(Squares(), num_workers=1, multiprocessing_context='spawn')\nlist(loader)"
-needs_fork = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="no fork here")
+has_fork = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="no fork here")
 
 
 def test_a_doomed_launch_raises_when_torch_comes_in_the_same_cell(start_kernel):
@@ -53,7 +53,7 @@ def test_the_check_can_be_switched_off(warm_kernel, option, back):
     assert result.error.startswith("PicklingError")
 
 
-@needs_fork
+@has_fork
 def test_under_fork_it_is_silent(warm_kernel):
     result = warm_kernel.run(SQUARES + SPAWN.replace("spawn", "fork") + ";")
     assert (result.shown, result.stdout, result.stderr) == ("", "", "")

@@ -1,6 +1,5 @@
 """Each rule's page is true: its example fires it, and its fix works."""
 
-import multiprocessing
 import re
 import shutil
 import sys
@@ -12,10 +11,10 @@ from nbmem.rules.catalogue import catalogue
 from nbmem.rules.pages import parts
 
 AVAILABLE = {
-    "fork": multiprocessing.get_all_start_methods()[0] == "fork",
     "linux": sys.platform == "linux",
     "cuda": shutil.which("nvidia-smi") is not None,
 }
+MARKS = {"cuda": pytest.mark.gpu, "fork": pytest.mark.fork}
 
 
 def block(name, title):
@@ -26,7 +25,7 @@ def runnable():
     for name, entry in catalogue().items():
         needs = entry.rule.needs
         if "windows" not in needs:  # such an example exhausts the whole machine
-            yield pytest.param(name, marks=[pytest.mark.gpu] if "cuda" in needs else [])
+            yield pytest.param(name, marks=[MARKS[need] for need in needs if need in MARKS])
 
 
 def play(kernel, name, title):

@@ -23,7 +23,7 @@ from nbmem.scope import Scope
 from nbmem.tracker.desk import ReportDesk
 
 METHODS = multiprocessing.get_all_start_methods()
-needs_fork = pytest.mark.skipif(METHODS[0] != "fork", reason="its datasets reach workers only by fork")
+needs_fork = pytest.mark.fork
 
 
 @dataclass
