@@ -48,7 +48,9 @@ def private(pid: int) -> int | None:
 
     try:
         return int(psutil.Process(pid).memory_full_info().uss) or None
-    except (psutil.Error, OSError):
+    except (psutil.Error, OSError) as error:
+        # On Windows psutil leaves it in a cycle, which would hold every caller's frame, the user's too.
+        error.__traceback__ = None
         # macOS refuses that figure to other processes. Spawned workers share little, so this is close.
         found = None if sys.platform == "linux" else sizes(pid)
         return found.resident if found else None

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from tests.support.kernel import wait_for
+
 ROWS = """
 import multiprocessing, os, random, time
 import numpy as np
@@ -24,7 +26,8 @@ class Rows(Dataset):
 def notebook(warm_kernel):
     warm_kernel.run("%spawnfix on\n" + ROWS)
     yield warm_kernel
-    assert warm_kernel.value("len(multiprocessing.active_children())") == 0
+    # torch does not wait for a worker that it has had to terminate.
+    assert wait_for(lambda: warm_kernel.value("len(multiprocessing.active_children())") == 0)
 
 
 def rows(report):
