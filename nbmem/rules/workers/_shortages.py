@@ -10,7 +10,11 @@ from nbmem.records.host import Limits
 from nbmem.records.watch import Exit, Failure, LoaderEvidence, shm_needed
 from nbmem.units import GIB
 
-_SHM = re.compile(r"(?:</torch_|shared memory|\(shm\)).*No space left|unable to write to file </torch_")
+# torch 2.10 ends its "unable to allocate" with whichever errno was set last.
+_SHM = re.compile(
+    r"(?:</torch_|shared memory|\(shm\)).*No space left|unable to write to file </torch_"
+    r"|unable to allocate shared memory ?\(shm\)"
+)
 UNMAPPABLE = (
     r"unable to mmap \d{1,20} bytes from file <(?:/torch_|filename not).{0,60}?Cannot allocate memory"
 )
