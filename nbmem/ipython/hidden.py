@@ -22,17 +22,17 @@ _LAST_ERROR = ("last_type", "last_value", "last_traceback", "last_exc")
 _MOST_ERRORS = 20
 
 
-def hidden(shell: InteractiveShell) -> list[Hidden]:
-    """The clearest names come first."""
+def hidden(shell: InteractiveShell, own: dict[str, object]) -> list[Hidden]:
+    """`own` has IPython's own variables. The clearest names come first."""
     found = [Hidden(f"Out[{number}]", "output", value) for number, value in list(_cache(shell).items())]
     numbered = {id(held.value) for held in found}
     for name in _RECENT:
-        values = [getattr(shell.displayhook, name, None), shell.user_ns_hidden.get(name)]
+        values = [getattr(shell.displayhook, name, None), own.get(name)]
         values += [vars(builtins).get(name), shell.user_ns.get(name)]
         found += [Hidden(name, "output", value) for value in {id(v): v for v in values}.values()]
     found += [
         Hidden(name, "output", value)
-        for name, value in list(shell.user_ns_hidden.items())
+        for name, value in own.items()
         if id(value) not in numbered and _NUMBERED.fullmatch(name)
     ]
     found.append(Hidden("<last result>", "output", getattr(shell.last_execution_result, "result", None)))

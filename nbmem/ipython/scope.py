@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 from types import FrameType
@@ -23,6 +24,13 @@ class CellIndex:
         # IPython versions differ on when the counter moves, but agree on its value between cells.
         self._next: int = shell.execution_count
         self.latest = self._next - 1
+        self._inputs: set[str] = set()
+
+    def without_inputs(self, namespace: dict[str, object]) -> dict[str, object]:
+        """IPython adds an `_i7` for every cell. Testing each in Python would make later cells ever slower."""
+        self._inputs.update(f"_i{number}" for number in range(len(self._inputs), self.latest + 1))
+        copy = dict(namespace)
+        return {name: copy[name] for name in itertools.filterfalse(self._inputs.__contains__, copy)}
 
     def enter(self, info: ExecutionInfo) -> tuple[str, int]:
         """The file name and number of the cell that is about to run."""
@@ -79,7 +87,7 @@ class NotebookScope(Scope):
         own = self._shell.user_ns_hidden
         found = {
             name: value
-            for name, value in list(self._shell.user_ns.items())
+            for name, value in self._index.without_inputs(self._shell.user_ns).items()
             if type(name) is str
             and not (name in own and own[name] is value)
             and not (name[:1] == "_" and _IPYTHON_NAMES.fullmatch(name))
@@ -91,7 +99,7 @@ class NotebookScope(Scope):
     def hidden(self) -> list[Hidden]:
         from nbmem.ipython.hidden import hidden
 
-        return hidden(self._shell)
+        return hidden(self._shell, self._index.without_inputs(self._shell.user_ns_hidden))
 
     def line(self, frame: FrameType | None) -> int | None:
         if self.timed_offset is not None:
