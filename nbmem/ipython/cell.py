@@ -79,12 +79,13 @@ class Cell:
         measurement = self.measurement = Measurement(
             plan, self.scope, self.desk, notebook.sampler, notebook.carry
         )
-        if kind != "auto":
-            self._restore_header()
-            # Before the measurement, so that the widget's own imports are not billed to the cell.
-            with shield("the live widget"):
-                notebook.presenter.begin(self.label, self.source, measurement.snapshot)
-        measurement.start()
+        with notebook.sampler.starting():
+            if kind != "auto":
+                self._restore_header()
+                # Before the measurement, so that the widget's own imports are not billed to the cell.
+                with shield("the live widget"):
+                    notebook.presenter.begin(self.label, self.source, measurement.snapshot)
+            measurement.start()
 
     def _restore_header(self) -> None:
         """Tracebacks quote neighbouring lines: show the header as it was typed, not what it became."""

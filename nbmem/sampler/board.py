@@ -85,6 +85,11 @@ class Track:
         self._times[count], self._values[count] = moment, value
         self._head[1] = count + 1
 
+    def latest(self) -> tuple[int, int]:
+        """Its time and value; zeros if there is none."""
+        count = len(self)
+        return (self._times[count - 1], self._values[count - 1]) if count else (0, 0)
+
     def rewrite(self, times: Sequence[float], values: Sequence[int]) -> None:
         self._head[0] |= 1
         for index, (moment, value) in enumerate(zip(times, values, strict=True)):

@@ -20,6 +20,7 @@ from nbmem.scope import Scope
 from nbmem.units import MIB
 
 _SECOND = 10**9
+_FRESH = _SECOND // 30
 
 
 class Sampling:
@@ -56,13 +57,21 @@ class Sampling:
             self.resident = process.resident()
             self._on_statement(self)
 
-    def look(self) -> None:
-        """Take the kernel's own sample, from another thread."""
-        if (scope := self.scope) is not None:
+    def look(self) -> bool:
+        """Take the kernel's own sample, from another thread. Returns whether the sidecar is keeping up.
+
+        While it is, its reading serves: each system call here would take the GIL from the cell once more.
+        """
+        scope, board = self.scope, self.board
+        moment, resident = board.tracks["process"].latest() if board else (0, 0)
+        fresh = moment > max(self.began, clock() - _FRESH)
+        if scope is not None:
             self._at(_running_line(scope, self._thread))
-            self.resident = process.resident()
-            self._add("process", self.resident)
+            self.resident = resident if fresh else process.resident()
+            if not fresh:
+                self._add("process", self.resident)
             self._sample_devices()
+        return fresh
 
     def snapshot(self) -> Timeline:
         return self._result or self._timeline()

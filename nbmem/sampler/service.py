@@ -129,10 +129,10 @@ class Sampler:
     def _look(self) -> None:
         sampling, tripwire, link = self._current, self._tripwire, self._link
         if sampling:
-            sampling.look()
+            keeping_up = sampling.look()
             if tripwire:
                 tripwire.relay()
-            if link:
+            if link and not keeping_up:
                 link.revive()
             self._feed.meanwhile(sampling)
 

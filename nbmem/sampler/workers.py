@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nbmem.host import family, process
 
 # Reading a process's private memory stalls its `mmap` calls, so it is done this share of the time.
-_DUTY = 0.02
+_DUTY = 0.01
 _NOT_WORKERS = (
     "nbmem.sampler.sidecar",
     "multiprocessing.resource_tracker",
