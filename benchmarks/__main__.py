@@ -14,6 +14,7 @@ BENCHMARKS = {
         overhead.wait,
         overhead.real,
         overhead.tiny,
+        overhead.short,
         overhead.peers,
         accuracy.peak,
         accuracy.gap,

@@ -15,7 +15,9 @@ from tests.support.kernel import Kernel
 
 EXPERIMENT = "from ipyexperiments import IPyExperimentsCPU\nexperiment = IPyExperimentsCPU()"
 _MEMRAY = "`%%memray_flamegraph`"
-_REAL, _TINY = ("Real loop", workloads.TRANSFORMER, 20), ("Tiny loop", workloads.TINY, 3000)
+_REAL, _TINY = ("Real loop", workloads.TRANSFORMER), ("Tiny loop", workloads.TINY)
+# Loops are sized by time, or a report's fixed cost would weigh more on a faster machine.
+_LOOP_SECONDS, _SHORT_SECONDS = 4, 1
 
 
 def load() -> Iterator[Figure]:
@@ -74,11 +76,17 @@ def _slowdowns(
     return {"plain": step, **slowed}
 
 
-def _loop(what: str, setup: str, steps: int, always_on: float, detailed: float) -> Iterator[Figure]:
+def _steps(running: Kernel, lasting: float) -> int:
+    running.run("step()\neach = __import__('timeit').Timer(step).autorange()")
+    count, took = running.value("each")
+    return int(lasting * count / took)
+
+
+def _loop(what: str, setup: str, lasting: float) -> dict[str, Figure]:
     """The close contenders share a kernel, as two kernels differ by more than the budgets allow."""
-    loop = workloads.loop(steps)
     recording = "with memray.Tracker(destination=memray.FileDestination('out.bin', overwrite=True)):\n"
     with kernel(setup, LOAD, "import memray\n%load_ext memray") as shared:
+        loop = workloads.loop(steps := _steps(shared, lasting))
         timers: dict[str, Callable[[], float]] = {
             "`%memtrack on`": functools.partial(_tracked, shared, loop),
             "plain": functools.partial(seconds, shared, loop),
@@ -88,7 +96,10 @@ def _loop(what: str, setup: str, steps: int, always_on: float, detailed: float) 
                 seconds, shared, recording + textwrap.indent(loop, "    ")
             ),
         }
-        figures = _slowdowns(what, timers, steps, 21)
+        return _slowdowns(f"{what}, {steps:,} steps", timers, steps, 21)
+
+
+def _budgeted(figures: dict[str, Figure], always_on: float, detailed: float) -> Iterator[Figure]:
     budgets = {
         "`%memtrack on`": always_on,
         "`%%memtrack`": min(detailed, statistics.median(figures[_MEMRAY].values)),
@@ -98,19 +109,24 @@ def _loop(what: str, setup: str, steps: int, always_on: float, detailed: float) 
 
 
 def real() -> Iterator[Figure]:
-    yield from _loop(*_REAL, 1.05, 1.15)
+    yield from _budgeted(_loop(*_REAL, _LOOP_SECONDS), 1.05, 1.15)
 
 
 def tiny() -> Iterator[Figure]:
-    yield from _loop(*_TINY, 1.10, 1.5)
+    yield from _budgeted(_loop(*_TINY, _LOOP_SECONDS), 1.10, 1.5)
+
+
+def short() -> Iterator[Figure]:
+    for what, setup in (_REAL, _TINY):
+        yield from _loop(what, setup, _SHORT_SECONDS).values()
 
 
 def peers() -> Iterator[Figure]:
     """These leave a thread or a large heap behind, so each has its own kernel."""
-    for what, setup, steps in (_REAL, _TINY):
-        loop = workloads.loop(steps)
-        profiled = "with torch.profiler.profile(profile_memory=True):\n" + textwrap.indent(loop, "    ")
+    for what, setup in (_REAL, _TINY):
         with kernel(setup) as plain, kernel(setup, EXPERIMENT) as first, kernel(setup) as second:
+            loop = workloads.loop(steps := _steps(plain, _LOOP_SECONDS))
+            profiled = "with torch.profiler.profile(profile_memory=True):\n" + textwrap.indent(loop, "    ")
             timers: dict[str, Callable[[], float]] = {
                 "plain": functools.partial(seconds, plain, loop),
                 "ipyexperiments": functools.partial(seconds, first, loop),
