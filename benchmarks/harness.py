@@ -9,9 +9,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from tests.support.kernel import Kernel
 
+T = TypeVar("T")
 LOAD = "%load_ext nbmem"
 
 
@@ -56,10 +58,10 @@ def seconds(running: Kernel, cell: str) -> float:
     return time.perf_counter() - start
 
 
-def interleaved(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+def interleaved(contenders: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
     """Each contender once a round, in rotating order, after a round of warming up."""
     names = list(contenders)
-    results: dict[str, list[float]] = {name: [] for name in names}
+    results: dict[str, list[T]] = {name: [] for name in names}
     for number in range(rounds + 1):
         shift = number % len(names)
         for name in names[shift:] + names[:shift]:

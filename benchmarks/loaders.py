@@ -28,6 +28,7 @@ class Made(Dataset):
         return self.make(index), index % 10
 
 jpeg = Made(2400, lambda index: np.array(Image.open(io.BytesIO(file.getvalue())).resize((64, 64))))
+few_jpegs = Made(512, jpeg.make)
 trivial = Made(100_000, lambda index: index)
 frames = Made(640, lambda index: torch.ones(3, 256, 256))
 remote = Made(800, lambda index: time.sleep(0.005) or index)
@@ -49,9 +50,10 @@ def _epoch(running: Kernel, cell: str) -> float:
 def probe() -> Iterator[Figure]:
     with kernel(LOAD, _DATA) as running:
         for data, budget in (("jpeg", 1.05), ("trivial", 1.25)):
-            # Trivial samples with no workers are soon over, and so need more rounds.
-            for workers, rounds in ((0, 15 if data == "jpeg" else 61), (2, 15)):
-                cell = f"epoch(DataLoader({data}, batch_size=64, num_workers={workers}))"
+            # With no start-up to pay for, epochs can be short and many, which evens out the machine's speed.
+            for workers, rounds in ((0, 101), (2, 15)):
+                name = "few_jpegs" if (data, workers) == ("jpeg", 0) else data
+                cell = f"epoch(DataLoader({name}, batch_size=64, num_workers={workers}))"
                 timers = {
                     "plain": functools.partial(_epoch, running, cell),
                     "probed": functools.partial(_epoch, running, f"%%dlprobe\n{cell}"),

@@ -15,7 +15,6 @@ from tests.support.kernel import Kernel
 
 EXPERIMENT = "from ipyexperiments import IPyExperimentsCPU\nexperiment = IPyExperimentsCPU()"
 _MEMRAY = "`%%memray_flamegraph`"
-_REAL, _TINY = ("Real loop", workloads.TRANSFORMER), ("Tiny loop", workloads.TINY)
 # Loops are sized by time, or a report's fixed cost would weigh more on a faster machine.
 _LOOP_SECONDS, _SHORT_SECONDS = 4, 1
 
@@ -66,37 +65,36 @@ def _tracked(running: Kernel, cell: str) -> float:
     return took
 
 
-def _slowdowns(
-    what: str, timers: dict[str, Callable[[], float]], steps: int, rounds: int
-) -> dict[str, Figure]:
-    times = interleaved(timers, rounds)
-    plain = times.pop("plain")
-    step = Figure(f"{what}: one step, untracked", [1000 * value / steps for value in plain], " ms")
-    slowed = {name: Figure(f"{what}: {name}", ratios(values, plain), "x") for name, values in times.items()}
-    return {"plain": step, **slowed}
+def _slowdowns(what: str, times: dict[str, list[float]]) -> dict[str, Figure]:
+    return {
+        name: Figure(f"{what}: {name}", ratios(values, times["plain"]), "x")
+        for name, values in times.items()
+        if name != "plain"
+    }
 
 
-def _steps(running: Kernel, lasting: float) -> int:
+def _loop(running: Kernel, lasting: float) -> tuple[str, str]:
+    """A cell that takes about so many seconds, and its description."""
     running.run("step()\neach = __import__('timeit').Timer(step).autorange()")
     count, took = running.value("each")
-    return int(lasting * count / took)
+    steps = int(lasting * count / took)
+    return workloads.loop(steps), f"{steps:,} steps of {1000 * took / count:.3g} ms"
 
 
-def _loop(what: str, setup: str, lasting: float) -> dict[str, Figure]:
-    """The close contenders share a kernel, as two kernels differ by more than the budgets allow."""
+@contextlib.contextmanager
+def _contenders(setup: str, lasting: float) -> Iterator[tuple[Kernel, str, dict[str, Callable[[], float]]]]:
+    """The close ones share a kernel, as two kernels differ by more than the budgets allow."""
     recording = "with memray.Tracker(destination=memray.FileDestination('out.bin', overwrite=True)):\n"
     with kernel(setup, LOAD, "import memray\n%load_ext memray") as shared:
-        loop = workloads.loop(steps := _steps(shared, lasting))
-        timers: dict[str, Callable[[], float]] = {
-            "`%memtrack on`": functools.partial(_tracked, shared, loop),
-            "plain": functools.partial(seconds, shared, loop),
-            "`%%memtrack`": functools.partial(seconds, shared, f"%%memtrack\n{loop}"),
-            _MEMRAY: functools.partial(seconds, shared, f"%%memray_flamegraph\n{loop}"),
-            "memray, with no report": functools.partial(
-                seconds, shared, recording + textwrap.indent(loop, "    ")
-            ),
+        loop, size = _loop(shared, lasting)
+        cells = {
+            "plain": loop,
+            "`%%memtrack`": f"%%memtrack\n{loop}",
+            _MEMRAY: f"%%memray_flamegraph\n{loop}",
+            "memray, with no report": recording + textwrap.indent(loop, "    "),
         }
-        return _slowdowns(f"{what}, {steps:,} steps", timers, steps, 21)
+        timers = {name: functools.partial(seconds, shared, cell) for name, cell in cells.items()}
+        yield shared, size, {"`%memtrack on`": functools.partial(_tracked, shared, loop), **timers}
 
 
 def _budgeted(figures: dict[str, Figure], always_on: float, detailed: float) -> Iterator[Figure]:
@@ -108,28 +106,46 @@ def _budgeted(figures: dict[str, Figure], always_on: float, detailed: float) -> 
         yield dataclasses.replace(figure, budget=budgets.get(name))
 
 
+def _real(lasting: float, rounds: int) -> tuple[dict[str, Figure], dict[str, Figure]]:
+    """By the clock, and with the machine's changes of speed taken out."""
+    with _contenders(workloads.TRANSFORMER + workloads.GAUGE, lasting) as (shared, size, timers):
+
+        def gauged(timer: Callable[[], float]) -> tuple[float, float]:
+            return timer(), shared.value("slowness()")
+
+        runs = interleaved({name: functools.partial(gauged, timer) for name, timer in timers.items()}, rounds)
+    clocked = {name: [took for took, _ in pairs] for name, pairs in runs.items()}
+    evened = {name: [took / slowness for took, slowness in pairs] for name, pairs in runs.items()}
+    what = f"Real loop, {size}"
+    return _slowdowns(f"{what}, by the clock", clocked), _slowdowns(f"{what}, at even speed", evened)
+
+
 def real() -> Iterator[Figure]:
-    yield from _budgeted(_loop(*_REAL, _LOOP_SECONDS), 1.05, 1.15)
-
-
-def tiny() -> Iterator[Figure]:
-    yield from _budgeted(_loop(*_TINY, _LOOP_SECONDS), 1.10, 1.5)
+    clocked, evened = _real(_LOOP_SECONDS, 21)
+    yield from clocked.values()
+    yield from _budgeted(evened, 1.05, 1.15)
 
 
 def short() -> Iterator[Figure]:
-    for what, setup in (_REAL, _TINY):
-        yield from _loop(what, setup, _SHORT_SECONDS).values()
+    for figures in _real(_SHORT_SECONDS, 21):
+        yield from figures.values()
+
+
+def tiny() -> Iterator[Figure]:
+    with _contenders(workloads.TINY, _LOOP_SECONDS) as (_, size, timers):
+        times = interleaved(timers, 21)
+    yield from _budgeted(_slowdowns(f"Tiny loop, {size}", times), 1.10, 1.5)
 
 
 def peers() -> Iterator[Figure]:
     """These leave a thread or a large heap behind, so each has its own kernel."""
-    for what, setup in (_REAL, _TINY):
+    for what, setup in (("Real loop", workloads.TRANSFORMER), ("Tiny loop", workloads.TINY)):
         with kernel(setup) as plain, kernel(setup, EXPERIMENT) as first, kernel(setup) as second:
-            loop = workloads.loop(steps := _steps(plain, _LOOP_SECONDS))
+            loop, size = _loop(plain, _LOOP_SECONDS)
             profiled = "with torch.profiler.profile(profile_memory=True):\n" + textwrap.indent(loop, "    ")
             timers: dict[str, Callable[[], float]] = {
                 "plain": functools.partial(seconds, plain, loop),
                 "ipyexperiments": functools.partial(seconds, first, loop),
                 "torch.profiler": functools.partial(seconds, second, profiled),
             }
-            yield from _slowdowns(what, timers, steps, 7).values()
+            yield from _slowdowns(f"{what}, {size}", interleaved(timers, 5)).values()

@@ -60,6 +60,20 @@ x, y = torch.randn(32, 3, 64, 64), torch.randint(10, (32,))
     + _STEP.format(optimizer="AdamW")
 )
 
+# A shared core's speed swings by more than the budgets allow, so it is read after every step. The product
+# allocates nothing and the quickest of three counts, so no tracker's work enters the reading.
+GAUGE = """
+import statistics, timeit
+square, product, readings, bare_step = torch.randn(256, 256), torch.empty(256, 256), [], step
+def step():
+    bare_step()
+    readings.append(min(timeit.repeat(lambda: torch.mm(square, square, out=product), number=1, repeat=3)))
+def slowness():
+    mean = statistics.mean(readings)
+    readings.clear()
+    return mean
+"""
+
 
 def loop(steps: int) -> str:
     return f"for _ in range({steps}):\n    step()"
