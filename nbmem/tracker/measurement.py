@@ -73,8 +73,11 @@ class Measurement:
         if self._sampler is not None:
             with shield("the timeline"), self._sampler.starting():
                 _attempt("the tensor count", watch.count)
-                fine = plan.detail or plan.overrides is not None
-                self._sampling = self._sampler.begin(self._scope, plan.label, plan.source, detail=fine)
+                # A probed loader's workers may want every core, so sampling would slow what is being timed.
+                probing = plan.overrides is not None and not plan.detail
+                self._sampling = self._sampler.begin(
+                    self._scope, plan.label, plan.source, detail=plan.detail or probing, sparing=probing
+                )
         _attempt("the tensor count", watch.start)
         if plan.overrides is not None:
             with shield("the loader probe"):
