@@ -18,6 +18,7 @@ BENCHMARKS = {
         overhead.peers,
         accuracy.peak,
         accuracy.gap,
+        loaders.decoding,
         loaders.probe,
         loaders.forecast,
         loaders.advice,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import statistics
 from collections.abc import Iterator
+from typing import Any
 
 from benchmarks.harness import LOAD, Figure, interleaved, kernel, ratios
 from tests.support.kernel import Kernel
@@ -28,7 +29,6 @@ class Made(Dataset):
         return self.make(index), index % 10
 
 jpeg = Made(2400, lambda index: np.array(Image.open(io.BytesIO(file.getvalue())).resize((64, 64))))
-few_jpegs = Made(512, jpeg.make)
 trivial = Made(100_000, lambda index: index)
 frames = Made(640, lambda index: torch.ones(3, 256, 256))
 remote = Made(800, lambda index: time.sleep(0.005) or index)
@@ -40,31 +40,51 @@ def epoch(loader):
         pass
     took = time.perf_counter() - start
 """
+# The quickest decoding of each eight tells the machine's speed at that moment. The probe's work, which
+# comes once a batch or a few times a second, does not enter it.
+_GAUGE = """
+readings = torch.zeros(len(jpeg)).share_memory_().numpy()
+def timed(index):
+    start = time.perf_counter()
+    image = jpeg.make(index)
+    readings[index] = time.perf_counter() - start
+    return image
+gauged = Made(len(jpeg), timed)
+def slowness():
+    return float(readings.reshape(-1, 8).min(axis=1).mean())
+"""
 
 
-def _epoch(running: Kernel, cell: str) -> float:
+def _epoch(running: Kernel, cell: str, wanted: str = "took") -> Any:
     running.run(cell)
-    return float(running.value("took"))
+    return running.value(wanted)
+
+
+def _probed(running: Kernel, data: str, workers: int, rounds: int, wanted: str) -> dict[str, list[Any]]:
+    cell = f"epoch(DataLoader({data}, batch_size=64, num_workers={workers}))"
+    timers = {
+        "plain": functools.partial(_epoch, running, cell, wanted),
+        "probed": functools.partial(_epoch, running, f"%%dlprobe\n{cell}", wanted),
+    }
+    return interleaved(timers, rounds)
+
+
+def decoding() -> Iterator[Figure]:
+    with kernel(LOAD, _DATA, _GAUGE) as running:
+        for workers in (0, 2):
+            runs = _probed(running, "gauged", workers, 15, "[took, took / slowness()]")
+            clocked, evened = map(ratios, zip(*runs["probed"], strict=True), zip(*runs["plain"], strict=True))
+            yield Figure(f"`%%dlprobe`, JPEGs, {workers} workers, by the clock", clocked, "x")
+            yield Figure(f"`%%dlprobe`, JPEGs, {workers} workers, at even speed", evened, "x", 1.05)
 
 
 def probe() -> Iterator[Figure]:
     with kernel(LOAD, _DATA) as running:
-        for data, budget in (("jpeg", 1.05), ("trivial", 1.25)):
-            # With no start-up to pay for, epochs can be short and many, which evens out the machine's speed.
-            for workers, rounds in ((0, 101), (2, 15)):
-                name = "few_jpegs" if (data, workers) == ("jpeg", 0) else data
-                cell = f"epoch(DataLoader({name}, batch_size=64, num_workers={workers}))"
-                timers = {
-                    "plain": functools.partial(_epoch, running, cell),
-                    "probed": functools.partial(_epoch, running, f"%%dlprobe\n{cell}"),
-                }
-                times = interleaved(timers, rounds)
-                yield Figure(
-                    f"`%%dlprobe`, {data} samples, {workers} workers",
-                    ratios(times["probed"], times["plain"]),
-                    "x",
-                    budget,
-                )
+        # With no workers an epoch is soon over, and so needs more rounds.
+        for workers, rounds in ((0, 101), (2, 15)):
+            times = _probed(running, "trivial", workers, rounds, "took")
+            slowed = ratios(times["probed"], times["plain"])
+            yield Figure(f"`%%dlprobe`, trivial samples, {workers} workers", slowed, "x", 1.25)
 
 
 def forecast() -> Iterator[Figure]:
