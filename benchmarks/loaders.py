@@ -40,8 +40,8 @@ def epoch(loader):
         pass
     took = time.perf_counter() - start
 """
-# The quickest decoding of each eight tells the machine's speed at that moment. The probe's work, which
-# comes once a batch or a few times a second, does not enter it.
+# The quickest decoding of each eight tells the machine's speed at that moment. That leaves out the
+# probe's pauses, but would hide anything that slowed every sample.
 _GAUGE = """
 readings = torch.zeros(len(jpeg)).share_memory_().numpy()
 def timed(index):

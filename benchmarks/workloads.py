@@ -61,7 +61,7 @@ x, y = torch.randn(32, 3, 64, 64), torch.randint(10, (32,))
 )
 
 # A shared core's speed swings by more than the budgets allow, so it is read after every step. The product
-# allocates nothing and the quickest of three counts, so no tracker's work enters the reading.
+# allocates nothing and the quickest of three counts, which keeps a tracker's pauses out of it.
 GAUGE = """
 import statistics, timeit
 square, product, readings, bare_step = torch.randn(256, 256), torch.empty(256, 256), [], step
