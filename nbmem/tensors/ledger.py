@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from nbmem.tensors.blocks import Block, Role
 from nbmem.tensors.lines import Stamp
 from nbmem.tensors.profiler import Event, Totals
+from nbmem.tensors.sizes import Sizes
 
 _NEVER = 1 << 62
-_LARGE = 64 * 1024
 _STRETCHES = 8
 _ADDRESS = operator.attrgetter("address")
 Point = tuple[int, int]  # perf_counter_ns, bytes
@@ -57,9 +57,8 @@ class Ledger:
         self._by_watcher: dict[int, int] = {}
         self._woken: dict[int, Allocation] = {}
         self._deaths: collections.deque[tuple[int, int]] = collections.deque()
-        # For allocations that were alive when addresses stopped, or were made since: their lines by size.
-        self._lines: dict[int, list[int | None]] = collections.defaultdict(list)
-        self._earlier: dict[int, Allocation] = {}
+        self._sizes = Sizes()
+        self._earlier: dict[int, Allocation] = {}  # those that were alive when addresses stopped
 
     def watch(self) -> None:
         """The CPU's allocator does not report the end of a block that it made unobserved."""
@@ -114,18 +113,23 @@ class Ledger:
         if stale is not None and not self.thinned:  # another thread freed it
             self._end(stale)
         self._live[event.address] = Allocation(event.size, line, None, event.backward, self._count)
+        self._sizes.count(event.size)
         self.level = self.level + event.size if event.total is None else event.total
 
     def _free(self, event: Event) -> Allocation | None:
         allocation = self._at(event.address)
+        self._live.pop(event.address, None)
+        if allocation is None or allocation.born >= 0:
+            self._sizes.count(event.size)
+            if allocation is not None and self.thinned and allocation.size != -event.size:
+                allocation = None  # it ended among the sizes, and its address was used again
         if allocation is not None:
-            del self._live[event.address]
             self._end(allocation)
             if allocation.role is None:
                 allocation.role = _ROLES[allocation.backward, event.backward]
         elif self.thinned:
             self.level += event.size
-            self._forget_line(-event.size)
+            self._sizes.forget_line(-event.size)
         if event.total is not None:
             self.level = event.total
         return allocation
@@ -153,48 +157,26 @@ class Ledger:
         def line_at(index: int) -> int | None:
             return stamps[max(0, bisect.bisect(starts, time_of(index)) - 1)][1]
 
-        for index in self._large_survivors(sizes):
-            self._lines[sizes[index]].append(line_at(index))
-        levels = list(itertools.accumulate(self._with_deaths(totals), initial=self.level))[1:]
-        self.level, top = levels[-1], levels.index(max(levels))
-        self._raise_peak(levels[top], time_of(top), line_at(top))
-        return [(time_of(index), levels[index]) for index in _outline(levels)]
-
-    def _large_survivors(self, sizes: list[int]) -> list[int]:
-        """Their indices, if each free ends the latest allocation of its size."""
-        made: dict[int, list[int]] = collections.defaultdict(list)
-        for index, size in [pair for pair in enumerate(sizes) if not -_LARGE < pair[1] < _LARGE]:
-            if size > 0:
-                made[size].append(index)
-            elif made[-size]:
-                made[-size].pop()
-            else:
-                self._forget_line(-size)
-        return list(itertools.chain.from_iterable(made.values()))
-
-    def _with_deaths(self, totals: Totals) -> list[int]:
-        """The allocator reports an older block's end only if it saw its start, and then just after us."""
-        sizes, moves = totals.sizes, list(totals.sizes)
-        matched: set[int] = set()
+        deaths = []
         for moment, address, allocation in self._take_deaths():
             if allocation.died == _NEVER:
                 allocation.died = self._count
                 self._live.pop(address, None)
-                at = min(len(sizes) - 1, bisect.bisect(range(len(sizes)), moment, key=totals.time_of))
-                near = (i for i in (at, at + 1, at - 1) if 0 <= i < len(sizes) and i not in matched)
-                if (report := next((i for i in near if sizes[i] == -allocation.size), None)) is not None:
-                    matched.add(report)
-                else:
-                    moves[at] -= allocation.size
-        return moves
+                deaths.append((moment, allocation.size))
+        levels = list(itertools.accumulate(self._sizes.take(totals, deaths, line_at), initial=self.level))[1:]
+        self.level, top = levels[-1], levels.index(max(levels))
+        self._raise_peak(levels[top], time_of(top), line_at(top))
+        return [(time_of(index), levels[index]) for index in _outline(levels)]
 
     def lose_addresses(self) -> None:
         """From here on, a block made since the start may end unseen."""
         self.thinned = True
         for address, allocation in list(self._live.items()):
-            if allocation.born >= 0 and allocation.role not in ("parameters", "optimizer"):
+            if not allocation.size:  # it waited for a report that never came
+                del self._live[address]
+            elif allocation.born >= 0 and allocation.role not in ("parameters", "optimizer"):
                 self._earlier[address] = self._live.pop(address)
-                self._lines[allocation.size].append(allocation.line)
+                self._sizes.keep_line(allocation.size, allocation.line)
 
     def _take_deaths(self) -> list[tuple[int, int, Allocation]]:
         deaths = []
@@ -207,10 +189,6 @@ class Ledger:
             deaths.append((moment, address, self._woken[address]))
         return deaths
 
-    def _forget_line(self, size: int) -> None:
-        if lines := self._lines.get(size):
-            lines.pop()
-
     def _raise_peak(self, level: int, moment: int, line: int | None) -> None:
         if level > self.peak:
             self.peak, self.peak_time, self.peak_line = level, moment, line
@@ -221,7 +199,7 @@ class Ledger:
 
     def settle(self, blocks: Sequence[Block]) -> dict[int, int | None]:
         """Take the survivors' roles from the census, and give their lines by address."""
-        lines, by_size = {}, {size: set(found) for size, found in self._lines.items()}
+        lines, by_size = {}, self._sizes.lines()
         borrowed = any(block.borrowed for block in blocks)
         starts = sorted({*self._earlier, *self._live, *self._resting}) if borrowed else []
         for block in blocks:
@@ -233,8 +211,7 @@ class Ledger:
                 continue
             if block.role == "parameters":
                 self.unseen_parameters += block.bytes
-            if len(candidates := by_size.get(block.bytes, ())) == 1:
-                lines[block.address] = next(iter(candidates))
+            lines[block.address] = by_size.get(block.bytes)
         return lines
 
     def _under(self, block: Block, starts: list[int]) -> Allocation | None:
