@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Iterator
 from types import FrameType
 
 from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
 
+from nbmem.ipython.namespace import NamespaceReader
 from nbmem.scope import Hidden, Scope, local_variables
 
-_IPYTHON_NAMES = re.compile(r"_{1,3}|_\d+|_i{1,3}|_i\d+|_[iod]h|__\w+__")
+_IPYTHON_NAMES = re.compile(r"_{1,3}|_\d+|_i{1,3}|_[iod]h|__\w+__")
 _TIMED = ("<timed exec>", "<timed eval>")
 
 
 class CellIndex:
-    """Which cell each file name stands for."""
+    """Which cell each file name stands for, and which variables are not the cells' own texts."""
 
     def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
@@ -24,13 +24,7 @@ class CellIndex:
         # IPython versions differ on when the counter moves, but agree on its value between cells.
         self._next: int = shell.execution_count
         self.latest = self._next - 1
-        self._inputs: set[str] = set()
-
-    def without_inputs(self, namespace: dict[str, object]) -> dict[str, object]:
-        """IPython adds an `_i7` for every cell. Testing each in Python would make later cells ever slower."""
-        self._inputs.update(f"_i{number}" for number in range(len(self._inputs), self.latest + 1))
-        copy = dict(namespace)
-        return {name: copy[name] for name in itertools.filterfalse(self._inputs.__contains__, copy)}
+        self.variables, self.own_variables = NamespaceReader(), NamespaceReader()
 
     def enter(self, info: ExecutionInfo) -> tuple[str, int]:
         """The file name and number of the cell that is about to run."""
@@ -87,9 +81,8 @@ class NotebookScope(Scope):
         own = self._shell.user_ns_hidden
         found = {
             name: value
-            for name, value in self._index.without_inputs(self._shell.user_ns).items()
-            if type(name) is str
-            and not (name in own and own[name] is value)
+            for name, value in self._index.variables.read(self._shell.user_ns).items()
+            if not (name in own and own[name] is value)
             and not (name[:1] == "_" and _IPYTHON_NAMES.fullmatch(name))
         }
         if (frame := self._innermost()) is not None:
@@ -99,7 +92,7 @@ class NotebookScope(Scope):
     def hidden(self) -> list[Hidden]:
         from nbmem.ipython.hidden import hidden
 
-        return hidden(self._shell, self._index.without_inputs(self._shell.user_ns_hidden))
+        return hidden(self._shell, self._index.own_variables.read(self._shell.user_ns_hidden))
 
     def line(self, frame: FrameType | None) -> int | None:
         if self.timed_offset is not None:
