@@ -50,10 +50,16 @@ def census() -> Iterator[Figure]:
         "100,000 live tensors": "[torch.ones(4) for _ in range(100_000)]",
         "a dict of 100,000": "{n: torch.ones(4) for n in range(100_000)}",
         "100,000 views of one": "list(torch.ones(100_000, 4))",
+        "a deque of tuples with 100,000": "deque((torch.ones(4), torch.ones(1)) for _ in range(50_000))",
+        "a list of dicts with 100,000": "[dict(x=torch.ones(4), y=torch.ones(1)) for _ in range(50_000)]",
+        "100,000 from numpy": "[torch.from_numpy(numpy.ones(4)) for _ in range(100_000)]",
+        "100,000 losses, spent": "[w.exp().sum() for _ in range(100_000)]\nfor x in crowd: x.backward()",
+        "50,000 results whose graphs hold 50,000 more": "[w.exp().sum() for _ in range(50_000)]",
         "5 million other objects": "[[] for _ in range(5_000_000)]",
     }
+    start = "import numpy, torch\nfrom collections import deque\nw = torch.ones(4, requires_grad=True)"
     for what, crowd in crowds.items():
-        with kernel(LOAD, f"import torch\ncrowd = {crowd}", "%%memtrack\npass") as running:
+        with kernel(LOAD, start, f"crowd = {crowd}", "%%memtrack\npass") as running:
             times = [seconds(running, "%%memtrack\nmade = torch.ones(2**20)") for _ in range(9)]
         yield Figure(f"A `%%memtrack` cell beside {what}", times, " s", 1)
 

@@ -6,7 +6,7 @@ import functools
 import operator
 import sys
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -44,7 +44,7 @@ class Block:
 # Python keeps one plain weak reference to an object, so while a census holds it, its id is an
 # identity that no later storage can reuse, as it can an address.
 Blocks = dict[int, Block]
-_BYTES = operator.attrgetter("bytes")
+_BYTES, _ADDRESS = operator.attrgetter("bytes"), operator.attrgetter("address")
 
 
 def total(blocks: Iterable[Block]) -> int:
@@ -128,18 +128,28 @@ def _seen_again(block: Block, trail: Trail, role: Role, shape: tuple[int, ...], 
         block.role = role
 
 
-def drop_overlaps(tensors: Blocks, arrays: Blocks) -> None:
-    """Count memory once where several storages, or a storage and an array, are laid over it."""
+def overlap(blocks: list[Block]) -> bool:
+    blocks = sorted(blocks, key=_ADDRESS)
+    starts = list(map(_ADDRESS, blocks))
+    return any(map(operator.gt, map(operator.add, starts, map(_BYTES, blocks)), starts[1:]))
+
+
+def drop_overlaps(tensors: Blocks, arrays: Blocks, apart: Sequence[Block] = ()) -> None:
+    """Count memory once where several storages, or a storage and an array, are laid over it.
+
+    `apart` are more borrowed blocks, which are known to overlap no tensor.
+    """
     borrowed = [block for block in tensors.values() if block.borrowed]
-    if not borrowed:
+    _trim(borrowed)
+    borrowed += apart
+    if not (borrowed and arrays):
         return
     for block in arrays.values():
         if not block.address and block.ref is not None and (array := block.ref()) is not None:
             block.address = sys.modules["numpy"].ndarray.__array_interface__.__get__(array)["data"][0]
-    _trim(borrowed)
     tensor_ids = set(map(id, borrowed))
     under: Block | None = None
-    for block in sorted([*arrays.values(), *borrowed], key=lambda block: block.address):
+    for block in sorted([*arrays.values(), *borrowed], key=_ADDRESS):
         if id(block) not in tensor_ids:
             under, end = block, block.address + block.bytes
         elif under is not None and block.device == "cpu" and block.address < end:

@@ -79,7 +79,7 @@ class Census:
         for block in self.singles.values():
             sums[block.device, block.role] += block.bytes
         for run in self.crowds.values():
-            sums[run.examples[0].device, "other"] += run.bytes
+            sums[run.examples[0].device, run.facts.role] += run.bytes
         return sums
 
     def by_device(self) -> dict[str, int]:
@@ -120,7 +120,8 @@ class _Count:
         self._carry_over()
         self._look_closer()
         self._search_heap()
-        drop_overlaps(census.singles, census.arrays)
+        apart = crowds.borrowed_blocks(census.crowds, census.singles, census.crowded)
+        drop_overlaps(census.singles, census.arrays, apart)
         census.graphs, census.hooks = walk.graphs.shapes if walk.graphs else {}, walk.opener.hooks
         if not all(shape.complete for shape in census.graphs.values()):
             census.remarks.append("An autograd graph was too long to follow to its end.")

@@ -1,4 +1,4 @@
-"""Reads long lists and dicts of plain tensors in bulk, and reuses the blocks of what has not changed.
+"""Counts a column of ordinary tensors in bulk, and reuses the blocks of what has not changed.
 
 Making a block costs several times as much as reading a tensor, and a block that two censuses share
 is skipped when they are compared.
@@ -6,25 +6,25 @@ is skipped when they are compared.
 
 from __future__ import annotations
 
-import functools
+import collections
+import dataclasses
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from nbmem import paths
-from nbmem.tensors.blocks import Block, Blocks, Tally, name_of
+from nbmem.tensors.blocks import Block, Blocks, Role, Tally, name_of, overlap
+from nbmem.tensors.columns import FEW, Column
+from nbmem.tensors.graphs import Results
 from nbmem.tensors.native import Native
-from nbmem.tensors.trail import Step, Trail
 
-_CHUNK, _WIDEST = 500, 8
-_KEYS = {id(int), id(str)}
-_ATOMS = {*_KEYS, id(float), id(bool), id(bytes), id(type(None))}
-_ROLE = operator.attrgetter("role")
+_ROLE, _TRAIL = operator.attrgetter("role"), operator.attrgetter("trail")
 
 
 class _Facts(NamedTuple):
+    route: int
+    role: Role
     refs: list[weakref.ref[Any]]  # they compare by identity first, and so does a storage
     addresses: list[int]
     sizes: list[int]
@@ -33,7 +33,7 @@ class _Facts(NamedTuple):
 
 
 class Run(NamedTuple):
-    """A chunk's blocks."""
+    """A column's blocks."""
 
     facts: _Facts
     blocks: Blocks
@@ -42,126 +42,131 @@ class Run(NamedTuple):
     whole: bool  # each tensor shows all of its storage, so no rule asks about them
 
 
-Memory = dict[Hashable, Run]  # by where in which container they were
-
-
-class Chunk(NamedTuple):
-    """Neighbouring items of a container. The lists are empty if they must be visited one by one."""
-
-    tensors: Sequence[object] = ()
-    tuples: Sequence[object] = ()  # that hold them, and nothing else of interest
+Memory = dict[int, Run]  # by the key of the first block
 
 
 class Crowds:
     """With the memory of an `earlier` walk, it keeps its runs apart in the tally until `hand_over`."""
 
-    def __init__(self, native: Native, tally: Tally, seen: dict[int, object], earlier: Memory | None) -> None:
-        self._native, self._tally, self._seen, self._earlier = native, tally, seen, earlier
+    def __init__(
+        self, native: Native, tally: Tally, follow: Callable[[Results], None], earlier: Memory | None
+    ) -> None:
+        self._native, self._tally, self._earlier = native, tally, earlier
         self._memory: Memory = {}
+        self._follow = follow
 
     def hand_over(self) -> Memory:
         memory, self._memory, self._earlier = self._memory, {}, None
         for place, run in list(memory.items()):
-            if set(map(_ROLE, run.blocks.values())) != {"other"}:  # from another holder of the same storage
+            if set(map(_ROLE, run.blocks.values())) != {run.facts.role}:  # from another holder of a storage
                 for key in memory.pop(place).blocks:
                     self._tally.tensors[key] = self._tally.crowded.pop(key)
         return memory
 
-    def take(self, container: Any, trail: Trail) -> Iterator[Chunk]:
-        """Add a list's or dict's blocks to the tally, as far as that can be done in bulk."""
-        if type(container) is dict:
-            copy = container.copy()
-            keys, items = list(copy), list(copy.values())
-        else:
-            keys, items = None, container[:]
-        for start in range(0, len(items), _CHUNK):
-            part = items[start : start + _CHUNK]
-            if keys is None:
-                yield self._chunk(part, trail, start, range(start, start + len(part)).__iter__)
-            elif _types(names := tuple(keys[start : start + _CHUNK])) <= _KEYS:
-                yield self._chunk(part, trail, hash(names), functools.partial(map, paths.key_step, names))
+    def take(self, column: Column) -> Iterator[tuple[Column, bool]]:
+        """For distinct tensors of torch's own type: its parts, each with whether it is now in the tally."""
+        native = self._native
+        for tracked, part in column.split(map(native.requires_grad, column.values)).items():
+            try:
+                ordinary = native.are_results(part.values) if tracked else native.are_bare(part.values)
+                storages = list(map(native.storage, part.values)) if ordinary else []
+            except RuntimeError:  # some have no storage
+                storages = []
+            if storages:
+                yield from self._by_storage(part, storages, "activations" if tracked else "other")
             else:
-                yield Chunk()
+                yield part, False
 
-    def _chunk(self, items: list[Any], trail: Trail, at: int, steps: Callable[[], Iterator[Step]]) -> Chunk:
-        columns = _columns(items)
-        tensors = list(itertools.chain.from_iterable(columns.values()))
-        if not self._native.are_bare(tensors):
-            return Chunk()
+    def _by_storage(self, column: Column, storages: list[Any], role: Role) -> Iterator[tuple[Column, bool]]:
+        tally, refs = self._tally, list(map(weakref.ref, storages))
+        keys = list(map(id, refs))
+        uses = collections.Counter(keys)
+        common = (uses.keys() & tally.tensors.keys()) | (uses.keys() & tally.crowded.keys())
+        if len(uses) < len(keys):
+            common.update(key for key, count in uses.items() if count > 1)
+        for shared, part in (
+            column.split(map(common.__contains__, keys)).items() if common else [(False, column)]
+        ):
+            if len(part.values) < FEW:
+                yield part, False
+                continue
+            own = storages if part is column else list(map(self._native.storage, part.values))
+            try:
+                taken = self._add_slices(part, own, role) if shared else self._add_run(part, own, role)
+            except RuntimeError:  # some have no one shape
+                taken = False
+            yield part, taken
 
-        def trails(count: int | None = None) -> list[Trail]:
-            rows = trail.to_each(itertools.islice(steps(), count))
-            return [row if column is None else row.to(column) for column in columns for row in rows]
-
-        try:
-            taken = self._add_run(tensors, (trail.steps, trail.pattern, at, *columns), trails)
-            taken = taken or self._add_slices(tensors, trails(1)[0])
-        except RuntimeError:  # some have no storage or no one shape
-            return Chunk()
-        return Chunk(tensors, () if None in columns else items) if taken else Chunk()
-
-    def _add_slices(self, tensors: list[Any], first: Trail) -> bool:
-        """Equal parts of one storage, as `unbind` and `split` give."""
-        native, keys = self._native, set(map(id, tensors))
-        storages, shown = list(map(native.storage, tensors)), set(map(native.nbytes, tensors))
-        alike = len(shown) == 1 and len(set(map(id, storages))) == 1
-        if not alike or len(keys) < len(tensors) or not self._seen.keys().isdisjoint(keys):
+    def _add_slices(self, column: Column, storages: list[Any], role: Role) -> bool:
+        """Parts of larger storages, as `unbind` and `split` give."""
+        kind, tensors = self._native.torch.UntypedStorage, column.values
+        shown = list(map(self._native.nbytes, tensors))
+        devices = set(map(kind.device.__get__, storages))
+        if len(devices) > 1 or any(map(operator.ge, shown, map(kind.nbytes, storages))):
             return False
-        if block := self._tally.add_tensor(tensors[0], first, "other"):
-            block.visible += shown.pop() * (len(tensors) - 1)
-        return block is not None
+        starts = [0, *itertools.compress(itertools.count(1), map(operator.is_not, storages, storages[1:]))]
+        ends = [*starts[1:], len(tensors)]
+        for start, end, trail in zip(starts, ends, column.trails(starts), strict=True):
+            if block := self._tally.add_tensor(tensors[start], trail, role):
+                block.visible += sum(shown[start + 1 : end])
+        if role == "activations":
+            self._follow(Results(tensors, column.trails(), name_of(*devices), sum(shown)))
+        return True
 
-    def _add_run(self, tensors: list[Any], place: Hashable, trails: Callable[[], list[Trail]]) -> bool:
-        tally, storage = self._tally, self._native.storage
-        if storage(tensors[0]) is storage(tensors[-1]) and len(tensors) > 1:
+    def _add_run(self, column: Column, storages: list[Any], role: Role) -> bool:
+        run, tally = self._run(column, storages, role), self._tally
+        if run is None:
             return False
-        run = self._run(tensors, (self._earlier or {}).get(place), trails)
-        if run is None or any(run.blocks.keys() & old.keys() for old in (tally.tensors, tally.crowded)):
-            return False
-        if self._earlier is not None and run.whole and place not in self._memory:
-            self._memory[place] = run
+        if self._earlier is not None and run.whole:
+            self._memory[id(run.facts.refs[0])] = run
             tally.crowded.update(run.blocks)
         else:
             tally.tensors.update(run.blocks)
+        if role == "activations":
+            shown = run.bytes if run.whole else sum(map(self._native.nbytes, column.values))
+            trails = list(map(_TRAIL, run.blocks.values()))
+            self._follow(Results(column.values, trails, run.examples[0].device, shown))
         return True
 
-    def _run(self, tensors: list[Any], earlier: Run | None, trails: Callable[[], list[Trail]]) -> Run | None:
-        """None unless each has a storage of torch's own to itself, and all are on one device."""
-        native, kind = self._native, self._native.torch.UntypedStorage
-        storages = list(map(native.storage, tensors))
+    def _run(self, column: Column, storages: list[Any], role: Role) -> Run | None:
+        """None unless all are on one device, none is in shared memory, and all or none are torch's own."""
+        native, kind, tensors = self._native, self._native.torch.UntypedStorage, column.values
         refs = list(map(weakref.ref, storages))
         facts = _Facts(
+            route=column.route(),
+            role=role,
             refs=refs,
             addresses=list(map(kind.data_ptr, storages)),
             sizes=list(map(kind.nbytes, storages)),
             shapes=list(map(native.shape, tensors)),
             dtypes=list(map(native.dtype, tensors)),
         )
+        earlier = (self._earlier or {}).get(id(refs[0]))
         if earlier is not None and earlier.facts == facts:
             return earlier
-        devices = set(map(kind.device.__get__, storages))
-        own = all(facts.addresses) and all(map(kind.resizable, storages))
-        if not own or len(devices) > 1 or len(set(map(id, refs))) < len(refs):
+        devices, own = set(map(kind.device.__get__, storages)), set(map(kind.resizable, storages))
+        if not (all(facts.addresses) and all(facts.sizes)) or len(devices) > 1 or len(own) > 1:
+            return None
+        borrowed = own == {False}
+        if borrowed and any(map(kind.is_shared, storages)):
             return None
         alike = {shape: tuple(shape) for shape in set(facts.shapes)}
         facts = facts._replace(shapes=list(map(alike.__getitem__, facts.shapes)))
-        shown, device = list(map(native.nbytes, tensors)), itertools.repeat(name_of(*devices))
-        dtypes = map(name_of, facts.dtypes)
-        made = map(Block, refs, device, dtypes, facts.shapes, facts.sizes, shown, facts.addresses, trails())
+        shown, dtypes, each = list(map(native.nbytes, tensors)), map(name_of, facts.dtypes), itertools.repeat
+        what = refs, each(name_of(*devices)), dtypes, facts.shapes, facts.sizes, shown, facts.addresses
+        made = map(Block, *what, column.trails(), each(role), each(borrowed))
         blocks = dict(zip(map(id, refs), made, strict=True))
         examples = dict(zip(zip(facts.dtypes, facts.shapes, strict=True), blocks.values(), strict=True))
         return Run(facts, blocks, sum(facts.sizes), list(examples.values()), shown == facts.sizes)
 
 
-def _types(values: Sequence[object]) -> set[int]:
-    return set(map(id, map(type, values)))
-
-
-def _columns(items: list[Any]) -> dict[int | None, Sequence[object]]:
-    """The items themselves or, of tuples such as `(image, label)`, each field that is no mere number."""
-    if type(items[0]) is not tuple or _types(items) != {id(tuple)}:
-        return {None: items}
-    if len(items[0]) > _WIDEST or len(set(map(len, items))) > 1:
-        return {}
-    fields = enumerate(zip(*items, strict=True))
-    return {index: field for index, field in fields if not _types(field) <= _ATOMS}
+def borrowed_blocks(memory: Memory, singles: Blocks, crowded: Blocks) -> list[Block]:
+    """Those of the runs. Blocks that overlap will be trimmed, so then copies become singles instead."""
+    runs = {place: run for place, run in memory.items() if run.examples[0].borrowed}
+    blocks = list(itertools.chain.from_iterable(run.blocks.values() for run in runs.values()))
+    if not blocks or not overlap([*blocks, *(block for block in singles.values() if block.borrowed)]):
+        return blocks
+    for place in runs:
+        for key in memory.pop(place).blocks:
+            singles[key] = dataclasses.replace(crowded.pop(key))
+    return []

@@ -16,7 +16,7 @@ from nbmem.tensors.kinds import Kind, Kinds, package_of
 from nbmem.tensors.trail import ANY, Step, Trail
 
 Edges = Iterator[tuple[object, Trail]]
-_NAMED_KEYS = 16  # the keys of a larger dict are data, and its tensors share a row
+NAMED_KEYS = 16  # the keys of a larger dict are data, and its tensors share a row
 _NUMBERED = re.compile(r"\d")  # and so are keys such as 'batch7'
 _INNER, _LOCAL = ".<inner>", ".<local>"
 
@@ -85,9 +85,7 @@ class Opener:
             if self.matters(key) and "optimizer" not in trail.via:  # its groups name those keys better
                 yield key, trail.to(".keys()", ".keys()")
             if self.matters(item):
-                step = self._key(key)
-                named = type(key) is str and len(pairs) <= _NAMED_KEYS and not _NUMBERED.search(key)
-                yield item, trail.to(step, str(step) if named else ANY)
+                yield item, trail.to(self._key(key), key_pattern(key, len(pairs)))
         yield from self._object(value, kind, trail)
 
     def _key(self, key: object) -> Step:
@@ -133,6 +131,11 @@ class Opener:
 
     def _inside(self, value: Any, trail: Trail) -> Edges:
         return ((item, trail) for item in gc.get_referents(value) if not paths.is_a(item, type))
+
+
+def key_pattern(key: object, keys: int) -> str:
+    named = type(key) is str and keys <= NAMED_KEYS and not _NUMBERED.search(key)
+    return paths.key_step(key) if named else ANY
 
 
 def _members(kind: type) -> list[tuple[str, object]]:

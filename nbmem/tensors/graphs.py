@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import collections
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbmem import paths
 from nbmem.tensors.native import UNREADABLE, Native
@@ -16,7 +16,18 @@ _SCALAR_BYTES = 16
 # Nodes that may be visited, for one holder and in all. Each storage found earns more, so the
 # limits cut short only graphs that have already released their tensors.
 _HOLDER_NODES, _ALL_NODES, _NODES_EARNED = 20_000, 60_000, 50
+# It takes this many spent passes to tell a running total from one batch's sum, so they get spare nodes.
+_TELLING_PASSES, _SPARE_NODES = 32, 50_000
 _HEAD = 0
+
+
+class Results(NamedTuple):
+    """Tensors with graphs, under one pattern of holder."""
+
+    tensors: Sequence[Any]
+    trails: list[Trail]
+    device: str
+    bytes: int
 
 
 @dataclass
@@ -28,6 +39,8 @@ class GraphShape:
     result_bytes: int = 0
     nodes: int = 0
     allowance: int = _HOLDER_NODES
+    spare_nodes: int = _SPARE_NODES
+    spare_passes: int = _TELLING_PASSES
     complete: bool = True
     uses: collections.Counter[int] = field(default_factory=collections.Counter)
     passes: collections.Counter[int] = field(default_factory=collections.Counter)
@@ -50,14 +63,21 @@ class Graphs:
         self._nodes: list[object] = []  # a node's id is stable only while its wrapper lives
         self._allowance = _ALL_NODES
 
-    def follow(self, root: Any, trail: Trail, device: str, size: int) -> None:
-        shape = self.shapes.get(trail.pattern)
+    def follow(self, results: Results) -> None:
+        first = results.trails[0]
+        shape = self.shapes.get(first.pattern)
         if shape is None:
-            shape = self.shapes[trail.pattern] = GraphShape(device=device)
-        if "graph" not in trail.via:
-            shape.trails.append(trail)
-            shape.result_bytes += size
-        trail = trail.through("graph", close=True)
+            shape = self.shapes[first.pattern] = GraphShape(device=results.device)
+        if "graph" not in first.via:
+            shape.trails += results.trails
+            shape.result_bytes += results.bytes
+        for tensor, trail in zip(results.tensors, results.trails, strict=True):
+            if not self._may_go_on(shape):
+                break
+            if (root := self._native.grad_fn(tensor)) is not None:
+                self._follow(root, shape, trail.through("graph", close=True))
+
+    def _follow(self, root: Any, shape: GraphShape, trail: Trail) -> None:
         heads = [root]
         while heads and self._may_go_on(shape):
             node = heads.pop()
@@ -86,6 +106,11 @@ class Graphs:
         if separate:
             shape.passes.update(parameters)
             shape.spent_passes.update(parameters if spent else ())
+        if separate and spent and shape.spare_passes:
+            refund = min(len(self._nodes) - number, shape.spare_nodes)
+            shape.spare_passes -= 1
+            shape.spare_nodes -= refund
+            self._earn(shape, refund)
 
     def _enter(self, node: Any, branch: int, shape: GraphShape, trail: Trail) -> list[Any] | None:
         self._branch_of[id(node)] = branch
@@ -100,9 +125,12 @@ class Graphs:
         keep: Any = self._keep()
         earned = _NODES_EARNED * sum(keep(item, trail) for item in held) - 1
         shape.nodes += 1
-        shape.allowance += earned
-        self._allowance += earned
+        self._earn(shape, earned)
         return saved
+
+    def _earn(self, shape: GraphShape, nodes: int) -> None:
+        shape.allowance += nodes
+        self._allowance += nodes
 
     def _may_go_on(self, shape: GraphShape) -> bool:
         shape.complete &= shape.allowance > 0 and self._allowance > 0

@@ -43,7 +43,9 @@ class Kind(NamedTuple):
         return 0 if self.base is None else int(self.base.__len__(value))
 
     def items(self, value: Any) -> Iterator[object]:
-        return iter(dict.values(value) if self.base is dict else self.base.__iter__(value))
+        """The iteration begins only when it is read, so no other thread can change `value` in between."""
+        read = dict.values if self.base is dict else self.base.__iter__
+        return itertools.chain.from_iterable(map(read, (value,)))
 
 
 def package_of(kind: type) -> str:

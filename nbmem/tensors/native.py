@@ -48,14 +48,14 @@ class Native:
             return (count,), count * self._base.element_size(tensor)
 
     def are_bare(self, values: Sequence[Any]) -> bool:
-        """Whether all are ordinary tensors that lead nowhere: no graph, gradient or attribute."""
-        return (
-            bool(values)
-            and all(map(operator.is_, map(type, values), itertools.repeat(self.tensor)))
-            and not any(map(self.requires_grad, values))
-            and not any(map(self.attributes, values))
-            and all(map(operator.is_, map(self.grad, values), itertools.repeat(None)))
-        )
+        """For tensors that need no gradient: whether all lead nowhere."""
+        no_grad = all(map(operator.is_, map(self.grad, values), itertools.repeat(None)))
+        return no_grad and not any(map(self.attributes, values))
+
+    def are_results(self, values: Sequence[Any]) -> bool:
+        """For tensors that need a gradient: whether all lead to a graph, and nowhere else."""
+        ways = self._base.is_leaf.__get__, self.retains_grad, self.hooks, self.attributes
+        return not any(any(map(way, values)) for way in ways)
 
     def grad_fn(self, tensor: Any) -> Any:
         try:

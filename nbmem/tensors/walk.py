@@ -9,19 +9,22 @@ import time
 from typing import Any
 
 from nbmem.records.memory import Origin
+from nbmem.tensors import columns
 from nbmem.tensors.blocks import Block, Role, Tally
+from nbmem.tensors.columns import LONG, Column
 from nbmem.tensors.crowds import Crowds, Memory
 from nbmem.tensors.edges import Opener
-from nbmem.tensors.graphs import Graphs
+from nbmem.tensors.graphs import Graphs, Results
 from nbmem.tensors.kinds import Kind, Kinds
 from nbmem.tensors.native import native
 from nbmem.tensors.trail import Trail
 
 # Objects that may be opened under one root before the rest is put off; each tensor found earns more.
 _ROOT_OBJECTS, _OBJECTS_EARNED = 300, 30
-_LARGE, _HUGE, _SAMPLE = 200, 1_000_000, 8
+_HUGE, _SAMPLE = 1_000_000, 8
 _LEADS = ("tensor", "module", "optimizer")
 _INDIRECT = frozenset({"hook", "closure", "replay", "graph"})
+_CROWD_VIAS = frozenset({"module"})  # rules ask about each tensor that is held in any other way
 Entry = tuple[Any, Kind, Trail]
 
 
@@ -46,11 +49,11 @@ class Walk:
         self.tensors: list[object] = []
         self.crowd_size = 0  # plain tensors that are not in that list
         self.graphs = Graphs(self.native, self._keep) if self.native else None
-        self._crowds = Crowds(self.native, self.tally, self.seen, crowds) if self.native else None
+        self._results: collections.deque[Results] = collections.deque()
+        self._crowds = Crowds(self.native, self.tally, self._results.append, crowds) if self.native else None
         self._named: dict[int, Block] = {}
         self.opener = Opener(self.kinds, self._named, self.seen)
         self._queues: tuple[collections.deque[Entry], ...] = tuple(collections.deque() for _ in range(3))
-        self._results: collections.deque[tuple[Any, Trail, str, int]] = collections.deque()
         self._put_off: list[Entry] = []
         self._allowances: dict[object, int] = {}
         self._deadline: float | None = None
@@ -77,10 +80,12 @@ class Walk:
         """Visit what is likely to hold tensors, and put off the rest."""
         models, plain, indirect = self._queues
         while queue := models or plain or indirect or self._results:
-            if queue is not self._results:
+            if queue is self._results:
+                self._follow(self._results.popleft())
+            elif type(queue[0][0]) is Column:
+                self._visit_column(*queue.popleft()[:2])
+            else:
                 self._visit(*queue.popleft())
-            elif self.graphs is not None:
-                self.graphs.follow(*self._results.popleft())
         return self
 
     def finish(self, seconds: float) -> Walk:
@@ -89,6 +94,10 @@ class Walk:
         waiting, self._put_off = self._put_off, []
         self._queues[1].extend(sorted(waiting, key=lambda entry: entry[1].length(entry[0])))
         return self.run()
+
+    def _follow(self, results: Results) -> None:
+        if self.graphs is not None:
+            self.graphs.follow(results)
 
     def _push(self, value: object, trail: Trail) -> None:
         if id(value) in self.seen:
@@ -143,7 +152,7 @@ class Walk:
             self._put_off.append((value, kind, trail))
 
     def _open(self, value: Any, kind: Kind, trail: Trail) -> None:
-        if self._take_crowd(value, trail):
+        if self._take_crowd(value, kind, trail):
             return
         for count, (item, step) in enumerate(self.opener.open(value, kind, trail), 1):
             self._push(item, step)
@@ -151,20 +160,64 @@ class Walk:
                 self._put_off.append((value, kind, trail))
                 return
 
-    def _take_crowd(self, container: Any, trail: Trail) -> bool:
-        """True if it was a long list or dict of plain tensors, and all of them are now counted."""
-        common = type(container) is list or type(container) is dict or type(container) is tuple
-        if self._crowds is None or not common or len(container) <= _LARGE or trail.via:
-            return False
-        misses = 0
-        for index, (tensors, tuples) in enumerate(self._crowds.take(container, trail)):
-            for taken in (tensors, tuples):
-                self.seen.update(zip(map(id, taken), taken, strict=True))
-            self.crowd_size += len(tensors)
-            misses += not tensors
-            if misses > 1 + index // 2:
+    def _take_crowd(self, container: Any, kind: Kind, trail: Trail) -> bool:
+        chunks = columns.chunks(container, kind, trail) if trail.via <= _CROWD_VIAS else []
+        for chunk in chunks:
+            if self._late():
+                self._put_off.append((container, kind, trail))
                 break
-        return not misses
+            self._push_column(chunk)
+        return bool(chunks)
+
+    def _push_column(self, column: Column) -> None:
+        """As `_push` for each value."""
+        for part in column.split(columns.types_of(column.values)).values():
+            kind, ordinary = self.kinds.of(part.values[0]), type(part.values[0])
+            if self._crowds and self.native and ordinary is self.native.tensor:
+                self._take_tensors(self._crowds, part)
+            elif columns.has_fields(part, kind):
+                self._queues[1].append((part, kind, part.source))
+            elif kind.form != "skip":
+                self._push_each(part)
+
+    def _push_each(self, column: Column) -> None:
+        for value, trail in column.pairs():
+            self._push(value, trail)
+
+    def _take_tensors(self, crowds: Crowds, column: Column) -> None:
+        parts = self._by_seen(column)
+        if True in parts and not self._named.keys().isdisjoint(map(id, parts[True].values)):
+            self._push_each(parts[True])
+        for part, taken in crowds.take(parts[False].distinct()) if False in parts else ():
+            if taken:
+                self._mark_seen(part, _OBJECTS_EARNED * len(part.values))
+                self.crowd_size += len(part.values)
+            else:
+                self._push_each(part)
+
+    def _visit_column(self, column: Column, kind: Kind) -> None:
+        """As `_visit` for each value."""
+        new = self._by_seen(column).get(False)
+        if new is None:
+            return
+        left = self._allowances.get(column.source.steps[0], _ROOT_OBJECTS)
+        affordable = left > 0 if self._deadline is None else not self._late()
+        for group, parts in columns.fields(new.distinct(), kind) if affordable else [(new, None)]:
+            if parts is None:
+                for value, trail in group.pairs():
+                    self._visit(value, kind, trail)
+            else:
+                self._mark_seen(group, -len(group.values) - sum(len(part.values) for part in parts) // 8)
+                for part in parts:
+                    self._push_column(part)
+
+    def _by_seen(self, column: Column) -> dict[bool, Column]:
+        return column.split(map(self.seen.__contains__, map(id, column.values)))
+
+    def _mark_seen(self, column: Column, earned: int) -> None:
+        self.seen.update(zip(map(id, column.values), column.values, strict=True))
+        root = column.source.steps[0]
+        self._allowances[root] = self._allowances.get(root, _ROOT_OBJECTS) + earned
 
     def _late(self) -> bool:
         return self._deadline is not None and time.thread_time() > self._deadline
@@ -177,7 +230,7 @@ class Walk:
             return not self._late() and (length < _HUGE or self._promising(value, length))
         root = trail.steps[0]
         left = self._allowances.get(root, _ROOT_OBJECTS)
-        if length <= _LARGE:
+        if length <= LONG:
             self._allowances[root] = left - 1 - length // 8
             return left > 0
         if not self._promising(value, length):
@@ -212,7 +265,7 @@ class Walk:
             self._named[id(tensor)] = block
         if node is not None:
             size = reader.extent(tensor)[1] if block else 0
-            self._results.append((node, trail, block.device if block else "cpu", size))
+            self._results.append(Results([tensor], [trail], block.device if block else "cpu", size))
         if node is None or reader.retains_grad(tensor):
             self._gradient(tensor, trail)
         if tracked and (hooks := reader.hooks(tensor)):

@@ -231,3 +231,23 @@ def test_what_may_well_be_meant_gets_a_note(cells, source, rule, culprit):
     cells.run(NET)
 
     assert {(f.rule, f.severity, f.culprit) for f in cells.findings(source)} == {(rule, "note", culprit)}
+
+
+@pytest.mark.parametrize(
+    ("layers", "source", "rules"),
+    [
+        (300, "total = 0\nfor _ in range(40):\n    total = total + step()", ["retained-graph"]),
+        (900, "losses = [step() for _ in range(32)]", ["retained-graph"]),
+        (600, "loss = sum(net(x).sum() for x in torch.ones(16, 4))\nloss.backward()", []),
+    ],
+)
+def test_spent_graphs_are_judged_alike_however_deep_the_model(cells, layers, source, rules):
+    cells.run(f"""
+        net = nn.Sequential(*(part for _ in range({layers}) for part in (nn.Linear(4, 4, False), nn.Tanh())))
+        def step():
+            loss = net(torch.ones(2, 4)).sum()
+            loss.backward()
+            return loss
+    """)
+
+    assert [finding.rule for finding in cells.findings(source)] == rules

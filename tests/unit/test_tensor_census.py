@@ -226,6 +226,8 @@ def test_a_thread_that_allocates_meanwhile_breaks_nothing(cells):
 
 @pytest.mark.parametrize("detail", [False, True])
 def test_nothing_is_kept_alive(cells, detail):
+    # The first optimizer in a process imports torch's compiler, and that leaves it in a cycle.
+    cells.run("torch.optim.SGD(nn.Linear(1, 1).parameters()).step()")
     result = cells.track(
         """
         net = nn.Linear(4, 4)

@@ -13,9 +13,24 @@ CROWDS = {
     "list": ("[torch.ones(4) for _ in range(1200)]", "crowd[{}]"),
     "dict": ("{n: torch.ones(4) for n in range(1200)}", "crowd[{}]"),
     "pairs": ("[(n, torch.ones(4)) for n in range(1200)]", "crowd[{}][1]"),
+    "records": ("[{'x': torch.ones(4), 'y': n, 'z': [0.5] * 20} for n in range(1200)]", "crowd[{}]['x']"),
+    "objects": ("[Sample() for _ in range(1200)]", "crowd[{}].x"),
+    "slots": ("[Slotted() for _ in range(1200)]", "crowd[{}].x"),
+    "replay": ("collections.deque(Step(torch.ones(4), None) for _ in range(1200))", "crowd[{}][0]"),
+    "borrowed": ("[torch.from_numpy(row) for row in numpy.ones((1200, 4), 'float32')]", "crowd[{}]"),
 }
+CLASSES = """
+    Step = collections.namedtuple("Step", "state after")
+    class Sample:
+        def __init__(self):
+            self.x, self.name = torch.ones(4), "sample"
+    class Slotted:
+        __slots__ = ("x", "unset")
+        def __init__(self):
+            self.x = torch.ones(4)
+"""
 CHANGES = [
-    "{item}.resize_(100)",
+    "{item}.untyped_storage().resizable() and {item}.resize_(100)",
     "{item}.data = torch.ones(7, dtype=torch.int8)",
     "{item}.data = {item}.data[:1]",
     "{item}.unsqueeze_(0)",
@@ -39,21 +54,95 @@ def described(found):
     }
 
 
+def both_ways(cells, monkeypatch):
+    bulk = census.take(cells)
+    with monkeypatch.context() as patch:
+        patch.setattr(walk.Walk, "_take_crowd", lambda *_: False)
+        patch.setattr(census, "_latest", bulk)
+        return bulk, census.take(cells)
+
+
+MIXED = {
+    "ragged": "[[torch.ones(n % 5 + 1) for _ in range(n % 30)] for n in range(300)]",
+    "optional keys": "[{'x': torch.ones(2), **({'m1': torch.ones(3)} if n % 3 else {})} for n in range(600)]",
+    "various": "[[None, w * 2, torch.ones(2), nn.Linear(1, 1), numpy.ones(9), w][n % 6] for n in range(600)]",
+    "odd keys": "[{w: torch.ones(2), (1, n): torch.ones(3)} for n in range(300)]",
+    "a shared field": "[{'x': torch.ones(2), 'mean': mean} for mean in [torch.ones(9)] * 600]",
+    "rows of batches": "[row for _ in range(30) for row in torch.ones(32, 4)]",
+    "rows with graphs": "[row for _ in range(30) for row in (torch.ones(32, 4) * w).tanh()]",
+    "results": "[{'loss': (w * n).exp().sum(), 'step': n} for n in range(600)]",
+    "overlaps": "[torch.from_numpy(a[n : n + 3]) for a in [numpy.ones(900)] for n in range(600)]",
+    "over an array": "[(a := numpy.ones((600, 4))), *map(torch.from_numpy, a)]",
+    "sparse": "[torch.eye(2).to_sparse() for _ in range(300)]",
+    "without memory": "[torch.ones(n % 2, device=['cpu', 'meta'][n % 3 % 2]) for n in range(300)]",
+    "loops": "[row.append(row) or row for row in ([torch.ones(2)] for _ in range(300))]",
+    "deep": "[[[[[[[[[torch.ones(2)]]]]]]]] for _ in range(300)]",
+    "in a module": "nn.Identity(); crowd.memory = [torch.ones(2) for _ in range(300)]",
+}
+
+
+@pytest.mark.parametrize("kind", MIXED)
+def test_any_long_container_reads_as_it_does_one_by_one(cells, kind, monkeypatch):
+    cells.run(f"w = torch.ones(4, requires_grad=True)\ncrowd = {MIXED[kind]}")
+    census.take(cells)
+
+    bulk, single = both_ways(cells, monkeypatch)
+
+    assert described(bulk) == described(single)
+    assert bulk.sums == single.sums
+    assert {b.trail.pattern for b in bulk.blocks().values()} == {
+        b.trail.pattern for b in single.blocks().values()
+    }
+    assert graphs(bulk) == graphs(single)
+
+
+def graphs(found):
+    return {
+        pattern: (
+            sorted(map(str, shape.trails)),
+            shape.result_bytes,
+            shape.nodes,
+            sorted(shape.passes.values()),
+        )
+        for pattern, shape in found.graphs.items()
+    }
+
+
+def test_a_shorter_way_names_a_tensor_that_every_item_holds(cells):
+    result = cells.track("""
+        crowd = [{"x": torch.ones(2), "mean": mean} for mean in [torch.ones(9)] * 600]
+        config = {"mean": crowd[0]["mean"]}
+    """)
+    assert {row.holder: row.count for row in result.rows} == {"crowd[*]['x']": 600, "config['mean']": 1}
+
+
+def test_a_tensor_that_neighbours_share_counts_once(cells):
+    result = cells.track("steps = list(itertools.pairwise(torch.ones(4) for _ in range(1201)))")
+    assert sum(row.count for row in result.rows) == 1201
+    assert result.devices["cpu"].after - result.devices["cpu"].before == 1201 * 16
+
+
+def test_a_tensor_laid_over_a_crowds_memory_adds_nothing(cells):
+    cells.run("table = numpy.ones((600, 4))\ncrowd = list(map(torch.from_numpy, table))")
+    for change in ("whole = torch.from_numpy(table)", "del whole"):
+        result = cells.track(change)
+        assert result.devices["cpu"].after == result.devices["cpu"].before
+        assert sum(row.bytes for row in result.rows) == 0
+
+
 @pytest.mark.parametrize("kind", CROWDS)
 def test_a_changing_crowd_reads_as_it_does_one_by_one(cells, kind, monkeypatch):
     source, item = CROWDS[kind]
+    cells.run(CLASSES)
     cells.run(f"crowd = {source}")
     census.take(cells)
     chooser = random.Random(0)
     for change in chooser.sample(CHANGES, len(CHANGES)):
         n = chooser.randrange(2, 1200)
         result = cells.track(change.format(item=item.format(n), n=n))
-        cpu, bulk = result.devices["cpu"], census.take(cells)
+        cpu = result.devices["cpu"]
         assert sum(row.bytes for row in result.rows) == cpu.after - cpu.before, change
-        with monkeypatch.context() as patch:
-            patch.setattr(walk.Walk, "_take_crowd", lambda *_: False)
-            patch.setattr(census, "_latest", bulk)
-            single = census.take(cells)
+        bulk, single = both_ways(cells, monkeypatch)
         assert described(bulk) == described(single), change
         assert bulk.by_device() == single.by_device(), change
         assert set(rows.largest_roots(bulk, 99)) == set(rows.largest_roots(single, 99)), change
@@ -61,6 +150,7 @@ def test_a_changing_crowd_reads_as_it_does_one_by_one(cells, kind, monkeypatch):
 
 @pytest.mark.parametrize("kind", CROWDS)
 def test_an_unchanged_crowd_is_left_out_of_the_comparison(cells, kind):
+    cells.run(CLASSES)
     cells.run(f"crowd = {CROWDS[kind][0]}")
     first, second = census.take(cells), census.take(cells)
     assert len(second.crowded) == 1200

@@ -59,6 +59,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 def _adds_up_steps(graph: Graph) -> bool:
     steps = graph.spent_passes
     kept_apart = graph.results >= steps
+    if not graph.complete and steps >= _PASSES and graph.results >= _LARGE_STEPS:
+        return True  # each graph is so large that only the first few were followed
     return steps >= _STEPS or (steps >= _LARGE_STEPS and (kept_apart or graph.nodes >= _LARGE_NODES))
 
 
