@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import operator
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -69,6 +70,11 @@ class Column:
             places[label].append(index)
         return {label: self.at(indices) for label, indices in places.items()}
 
+    def by_type(self) -> Iterable[Column]:
+        if all(map(operator.is_, map(type, self.values), itertools.repeat(type(self.values[0])))):
+            return (self,)
+        return self.split(_types_of(self.values)).values()
+
     def distinct(self) -> Column:
         """With each object where it first comes."""
         count = len(self.values)
@@ -78,7 +84,7 @@ class Column:
         return self.at(sorted(first.values()))
 
 
-def types_of(values: Iterable[object]) -> Iterator[int]:
+def _types_of(values: Iterable[object]) -> Iterator[int]:
     """As ids, since a metaclass can define `__hash__` and `__eq__`."""
     return map(id, map(type, values))
 
@@ -88,7 +94,7 @@ def chunks(container: Any, kind: Kind, trail: Trail) -> list[Column]:
     if kind.slots or kind.length(container) <= LONG:
         return []
     keys: Sequence[Any] = tuple(dict.keys(container)) if kind.base is dict else ()
-    if not set(types_of(keys)) <= {id(int), id(str)} or "__builtins__" in keys:
+    if not set(_types_of(keys)) <= {id(int), id(str)} or "__builtins__" in keys:
         return []
     values, mapped = tuple(kind.items(container)), kind.base is dict
     if mapped and len(keys) != len(values):  # another thread is changing it
@@ -124,7 +130,7 @@ def _items(column: Column, kind: Kind) -> list[Column]:
         return [Column(values, column.source, (index,) * len(rows), column, rows) for index, values in across]
     flat = itertools.chain.from_iterable
     values = tuple(flat(contents))
-    if set(types_of(values)) <= {id(int), id(float), id(str)}:
+    if set(_types_of(values)) <= {id(int), id(float), id(str)}:
         return []
     keys, holders = tuple(flat(map(range, lengths))), tuple(flat(map(itertools.repeat, rows, lengths)))
     cuts = [slice(start, start + _CHUNK) for start in range(0, len(values), _CHUNK)]
@@ -144,7 +150,8 @@ def _entries(
     names: list[tuple[Any, ...]] = list(map(tuple, map(dict.keys, tables)))
     contents: list[tuple[Any, ...]] = list(map(tuple, map(dict.values, tables)))
     steady = list(map(len, names)) == list(map(len, contents))
-    if not steady or not set(types_of(itertools.chain.from_iterable(names))) <= {id(str)}:
+    kinds = map(type, itertools.chain.from_iterable(names))
+    if not steady or not all(map(operator.is_, kinds, itertools.repeat(str))):
         yield column, None
         return
     held = dataclasses.replace(column, values=contents).split(names)

@@ -64,7 +64,7 @@ class Crowds:
         return memory
 
     def take(self, column: Column) -> Iterator[tuple[Column, bool]]:
-        """For distinct tensors of torch's own type: its parts, each with whether it is now in the tally."""
+        """For tensors of torch's own type: its parts, each with whether it is now in the tally."""
         native = self._native
         for tracked, part in column.split(map(native.requires_grad, column.values)).items():
             try:
@@ -79,23 +79,24 @@ class Crowds:
 
     def _by_storage(self, column: Column, storages: list[Any], role: Role) -> Iterator[tuple[Column, bool]]:
         tally, refs = self._tally, list(map(weakref.ref, storages))
-        keys = list(map(id, refs))
-        uses = collections.Counter(keys)
-        common = (uses.keys() & tally.tensors.keys()) | (uses.keys() & tally.crowded.keys())
-        if len(uses) < len(keys):
-            common.update(key for key, count in uses.items() if count > 1)
-        for shared, part in (
-            column.split(map(common.__contains__, keys)).items() if common else [(False, column)]
-        ):
-            if len(part.values) < FEW:
-                yield part, False
-                continue
+        keys = set(map(id, refs))
+        common = (tally.tensors.keys() & keys) | (tally.crowded.keys() & keys)
+        if not common and len(keys) == len(refs):
+            yield column, self._add(self._add_run, column, storages, role)
+            return
+        if (distinct := column.distinct()) is not column:
+            yield from self._by_storage(distinct, list(map(self._native.storage, distinct.values)), role)
+            return
+        common.update(key for key, count in collections.Counter(map(id, refs)).items() if count > 1)
+        for shared, part in column.split(map(common.__contains__, map(id, refs))).items():
             own = storages if part is column else list(map(self._native.storage, part.values))
-            try:
-                taken = self._add_slices(part, own, role) if shared else self._add_run(part, own, role)
-            except RuntimeError:  # some have no one shape
-                taken = False
-            yield part, taken
+            yield part, self._add(self._add_slices if shared else self._add_run, part, own, role)
+
+    def _add(self, add: Callable[..., bool], column: Column, storages: list[Any], role: Role) -> bool:
+        try:
+            return len(storages) >= FEW and add(column, storages, role)
+        except RuntimeError:  # some have no one shape
+            return False
 
     def _add_slices(self, column: Column, storages: list[Any], role: Role) -> bool:
         """Parts of larger storages, as `unbind` and `split` give."""

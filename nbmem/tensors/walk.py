@@ -171,7 +171,7 @@ class Walk:
 
     def _push_column(self, column: Column) -> None:
         """As `_push` for each value."""
-        for part in column.split(columns.types_of(column.values)).values():
+        for part in column.by_type():
             kind, ordinary = self.kinds.of(part.values[0]), type(part.values[0])
             if self._crowds and self.native and ordinary is self.native.tensor:
                 self._take_tensors(self._crowds, part)
@@ -188,7 +188,7 @@ class Walk:
         parts = self._by_seen(column)
         if True in parts and not self._named.keys().isdisjoint(map(id, parts[True].values)):
             self._push_each(parts[True])
-        for part, taken in crowds.take(parts[False].distinct()) if False in parts else ():
+        for part, taken in crowds.take(parts[False]) if False in parts else ():
             if taken:
                 self._mark_seen(part, _OBJECTS_EARNED * len(part.values))
                 self.crowd_size += len(part.values)
@@ -212,6 +212,8 @@ class Walk:
                     self._push_column(part)
 
     def _by_seen(self, column: Column) -> dict[bool, Column]:
+        if self.seen.keys().isdisjoint(map(id, column.values)):
+            return {False: column}
         return column.split(map(self.seen.__contains__, map(id, column.values)))
 
     def _mark_seen(self, column: Column, earned: int) -> None:
