@@ -110,6 +110,23 @@ def test_data_that_waits_is_advised_more_workers(notebook):
     assert "This DataLoader will create" not in result.stderr
 
 
+def test_a_setting_that_dies_when_it_is_timed_again_is_not_advised(notebook, tmp_path):
+    notebook.run(f"""
+def start(worker):
+    with open({str(tmp_path / "starts")!r}, "a+") as file:
+        file.write("x")
+        if file.tell() == 3:
+            os._exit(3)
+loader = DataLoader(Rows(9999, lambda i: time.sleep(0.01) or i), worker_init_fn=start)
+from unittest import mock
+with mock.patch("nbmem.loaders.trials.sweep._CONTENDING", 0):  # close, however busy the machine is
+    nbmem.probe(loader, num_workers=1, prefetch_factor=[1, 2])
+""")
+    report = notebook.report()
+    assert [trial["status"] for trial in report["trials"]] == ["ok", "failed"]
+    assert report["recommended"] == {"num_workers": 1, "prefetch_factor": 1}
+
+
 def test_a_failed_setting_is_a_row_and_the_sweep_goes_on(notebook):
     notebook.run("""
 def read(i):

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from nbmem.loaders.trials.sweep import Outcome, Shape, advised, as_arguments, climb, grid, misfit
+from nbmem.loaders.trials.sweep import Outcome, Shape, advised, as_arguments, climb, contenders, grid, misfit
 from nbmem.loaders.trials.timing import Bounds, Stopwatch
 from nbmem.records.host import Limits
 from nbmem.records.sweep import Trial
@@ -79,6 +79,19 @@ def test_the_smallest_setting_near_the_best_is_advised():
     speeds = [outcome(0, 97), outcome(2, 180), outcome(4, 295, 64), outcome(4, 290, 32), outcome(8, 309)]
     assert advised(speeds) is speeds[3]
     assert advised([dataclasses.replace(speeds[0], advisable=False)]) is None
+
+
+@pytest.mark.parametrize(
+    ("speeds", "again"),
+    [
+        ([100, 190, 170, 200], [3, 2, 1]),
+        ([50, 100, 200], []),
+        ([95, 90, 96, None, 97, 98], [5, 4, 2, 0]),
+        ([], []),
+    ],
+)
+def test_only_a_close_contest_is_timed_again(speeds, again):
+    assert [it.shape.workers for it in contenders([outcome(*pair) for pair in enumerate(speeds)])] == again
 
 
 def test_a_forecast_scales_with_workers_batch_size_and_ranks():

@@ -99,6 +99,19 @@ class Bench:
         self.outcomes.append(outcome)
         return outcome
 
+    def retime(self, outcome: Outcome) -> None:
+        """Its speed becomes the mean of two runs, unless the second fails."""
+        first = outcome.trial
+        run = self._run(first.settings, self._bounds)
+        second, at = self._outcome(first.settings, run), self.outcomes.index(outcome)
+        if second.trial.status == "failed":
+            self._desk.record(run.findings)
+            self.outcomes[at] = second
+        elif second.trial.samples_per_second and first.samples_per_second:
+            speed = (first.samples_per_second + second.trial.samples_per_second) / 2
+            trial = dataclasses.replace(first, samples_per_second=speed)
+            self.outcomes[at] = dataclasses.replace(outcome, trial=trial)
+
     def _run(self, setting: Setting, bounds: Bounds) -> _Run:
         shape, overrides = self.shape(setting), dict(setting)
         batches = self.pass_batches(setting)

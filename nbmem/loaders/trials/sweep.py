@@ -13,6 +13,7 @@ from nbmem.units import counted, size
 
 Setting = dict[str, Option]
 NEAR_BEST = 0.92
+_CONTENDING, _MOST_CONTENDERS = 0.7, 4
 _WORTH_MORE_WORKERS = 1.1
 _MOST_WORKERS = 64
 _MEMORY_SHARE = 0.8  # of what is free; the model needs some too
@@ -112,6 +113,18 @@ def forecast_shm(shape: Shape, earlier: Sequence[Outcome]) -> int | None:
         return None
     nearest = min(known, key=lambda outcome: abs(outcome.shape.batch_size - shape.batch_size))
     return (nearest.batch_bytes or 0) * shape.samples_in_flight // nearest.shape.batch_size
+
+
+def contenders(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Those close enough to the best that a busy moment could have decided between them.
+
+    The latest comes first, so that timing them again evens out a machine that grows faster or slower.
+    """
+    speeds = [outcome.trial.samples_per_second or 0 if outcome.advisable else 0 for outcome in outcomes]
+    fastest = sorted(speeds)[-_MOST_CONTENDERS:] or [0]
+    least = max(fastest[0], fastest[-1] * _CONTENDING)
+    close = [outcome for outcome, speed in zip(outcomes, speeds, strict=True) if speed and speed >= least]
+    return close[::-1] if len(close) > 1 else []
 
 
 def advised(outcomes: Sequence[Outcome]) -> Outcome | None:

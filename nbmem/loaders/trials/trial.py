@@ -64,7 +64,8 @@ def run_trial(
         else:
             enough = _ENOUGH if seconds is None and batches is None else max(seconds or _LONGEST, 0.001)
             bounds = Bounds(enough, _LONGEST if seconds is None else seconds, batches, repeat=is_sweep)
-            result = _Sweep(loader, name, bounds, scope, desk, progress).run(settings, advise=is_sweep)
+            runner = _Sweep(loader, name, bounds, scope, desk, progress)
+            result = runner.run(settings, advise=is_sweep, twice=seconds is None and batches is None)
     return result._replace(remarks=(*remarks, *result.remarks))
 
 
@@ -113,10 +114,11 @@ def _warn_if_one_shot(loader: Any, name: str) -> list[str]:
 class _Bar:
     def __init__(self, progress: Progress, label: str) -> None:
         self._progress, self._label = progress, label
-        self._finished, self._shown = 0, 0.0
+        self._finished, self._shown = -1, 0.0
         self.expected = 1
 
-    def begin(self, finished: int, label: str) -> None:
+    def begin(self, label: str) -> None:
+        finished = self._finished + 1
         self._finished, self._label, self.expected = finished, label, max(self.expected, finished + 1)
         self._shown = max(self._shown, finished / self.expected)
         self._progress(self._shown, label)
@@ -137,10 +139,11 @@ class _Sweep:
         self._loader, self._name, self._bar = loader, name, _Bar(progress, name)
         self._bench = Bench(loader, name, bounds, scope, desk, self._bar.tick)
 
-    def run(self, settings: list[Setting], *, advise: bool) -> TrialResult:
+    def run(self, settings: list[Setting], *, advise: bool, twice: bool = False) -> TrialResult:
+        """With `twice`, settings that are close to the best are timed again."""
         bench, remarks = self._bench, []
         try:
-            self._try_all(settings, advise)
+            self._try_all(settings, advise, twice)
         except KeyboardInterrupt:
             if not bench.outcomes:
                 raise
@@ -160,7 +163,7 @@ class _Sweep:
             remarks=(*bench.remarks, *remarks),
         )
 
-    def _try_all(self, settings: list[Setting], advise: bool) -> None:
+    def _try_all(self, settings: list[Setting], advise: bool, twice: bool) -> None:
         """Small settings go first, to forecast the large. The kernel itself reads last, if workers lived."""
         bench = self._bench
         if settings[0].get("num_workers") == "auto":
@@ -180,17 +183,27 @@ class _Sweep:
                 bench.pilot(in_workers[0])
             for setting in in_workers:
                 self._attempt(setting)
+        self._retime(sweep.contenders(bench.outcomes) if twice else [])
         for index, setting in enumerate(in_kernel):
             if setting not in in_kernel[:index]:
                 self._attempt(setting)
+        self._retime([it for it in sweep.contenders(bench.outcomes) if twice and not it.shape.workers])
+
+    def _retime(self, outcomes: list[Outcome]) -> None:
+        self._bar.expected += len(outcomes)
+        for outcome in outcomes:
+            self._begin(outcome.trial.settings, "again")
+            self._bench.retime(outcome)
 
     def _with_workers(self, setting: Setting, workers: int) -> Outcome:
         return self._attempt({**setting, "num_workers": workers})
 
     def _attempt(self, setting: Setting) -> Outcome:
-        words = [self._name, *(f"{key}={value}" for key, value in setting.items())]
-        self._bar.begin(len(self._bench.outcomes), " ".join(words))
+        self._begin(setting)
         return self._bench.attempt(setting)
+
+    def _begin(self, setting: Setting, *more: str) -> None:
+        self._bar.begin(" ".join([self._name, *(f"{key}={value}" for key, value in setting.items()), *more]))
 
     def _about(self, best: Outcome | None) -> list[str]:
         if best is None:
