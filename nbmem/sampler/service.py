@@ -80,10 +80,8 @@ class Sampler:
         self._set_tripwire(None)
         self.release("guard")
 
-    def begin(
-        self, scope: Scope, label: str, source: str, *, detail: bool, sparing: bool = False
-    ) -> Sampling:
-        """`detail` keeps more samples and, unless `sparing`, takes them more often."""
+    def begin(self, scope: Scope, label: str, source: str, *, detail: bool, often: bool = False) -> Sampling:
+        """`detail` keeps more samples, and `often` takes them twice as often."""
         if self._current is not None:  # an interrupt kept its `stop` from being called
             self._current.stop()
         try:
@@ -92,7 +90,7 @@ class Sampler:
                 link.await_start()
             board = link.board if link else None
             sampling = Sampling(scope, board, self._feed.between_statements, self._ended, detail=detail)
-            self._current, closely = sampling, (detail and not sparing) or self.guarded
+            self._current, closely = sampling, often or self.guarded
             if link:
                 link.board.tick = 10 if closely else 20
                 self._post(link.board, sampling, label, source, journal=scope.notebook)

@@ -73,10 +73,10 @@ class Measurement:
         if self._sampler is not None:
             with shield("the timeline"), self._sampler.starting():
                 _attempt("the tensor count", watch.count)
-                # A probed loader's workers may want every core, so sampling would slow what is being timed.
-                probing = plan.overrides is not None and not plan.detail
+                # Not often for a probe alone: its workers may want every core, and they are being timed.
+                shown = plan.detail or plan.overrides is not None
                 self._sampling = self._sampler.begin(
-                    self._scope, plan.label, plan.source, detail=plan.detail or probing, sparing=probing
+                    self._scope, plan.label, plan.source, detail=shown, often=plan.detail
                 )
         _attempt("the tensor count", watch.start)
         if plan.overrides is not None:

@@ -3,9 +3,8 @@
 import pytest
 
 from tests.support.kernel import wait_for
-from tests.support.probing import needs_fork
 
-pytestmark = needs_fork
+pytestmark = pytest.mark.fork
 
 START = "%load_ext nbmem\n%config NbMem.display = 'text'"
 FRAMES = """

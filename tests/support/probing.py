@@ -11,7 +11,6 @@ import time
 from dataclasses import dataclass, field
 
 import numpy as np
-import pytest
 import torch
 from torch.utils.data import Dataset, get_worker_info
 
@@ -23,7 +22,6 @@ from nbmem.scope import Scope
 from nbmem.tracker.desk import ReportDesk
 
 METHODS = multiprocessing.get_all_start_methods()
-needs_fork = pytest.mark.fork
 
 
 @dataclass

@@ -16,7 +16,7 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler, TensorDataset
 
-from tests.support.probing import METHODS, Calls, drain, every_generator, needs_fork, probed, tag_worker
+from tests.support.probing import METHODS, Calls, drain, every_generator, probed, tag_worker
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -61,7 +61,7 @@ def test_overrides_apply_inside_and_leave_the_loader_as_it_was():
     assert len({worker.pid for worker in seen.workers}) == 1
 
 
-@needs_fork
+@pytest.mark.fork
 def test_a_loaders_own_persistent_workers_survive_an_override():
     loader = DataLoader(Calls(lambda _: os.getpid(), 2), num_workers=1, persistent_workers=True, timeout=70)
     own = {int(pid) for pid in loader}
@@ -75,7 +75,7 @@ def test_a_loaders_own_persistent_workers_survive_an_override():
     assert loader._iterator._timeout == 70
 
 
-@needs_fork
+@pytest.mark.fork
 def test_a_later_probe_sees_inside_persistent_workers_of_an_earlier_one():
     divisor = torch.ones((), dtype=torch.int64).share_memory_()
     loader = DataLoader(Calls(lambda index: index // int(divisor), 4), num_workers=1, persistent_workers=True)
@@ -129,7 +129,7 @@ class Count(IterableDataset):
         (lambda: DataLoader([], batch_size=4), 0, 0),
     ],
 )
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=needs_fork)])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.fork)])
 def test_samples_are_counted_however_they_are_batched(make, batches, samples, workers):
     with probed(num_workers=workers) as run:
         drain(make())
@@ -211,7 +211,7 @@ def test_a_loader_made_for_each_epoch_is_one_row():
     assert (run.use.epochs, run.use.batches) == (30, 60)
 
 
-@needs_fork
+@pytest.mark.fork
 def test_a_loader_read_by_another_thread_is_measured():
     with probed(num_workers=1) as run:
         thread = threading.Thread(target=drain, args=(DataLoader(range(6)),))
@@ -221,7 +221,7 @@ def test_a_loader_read_by_another_thread_is_measured():
     assert (run.use.batches, run.use.num_workers) == (6, 1)
 
 
-@needs_fork
+@pytest.mark.fork
 def test_a_loader_inside_a_worker_is_left_alone():
     dataset = Calls(lambda index: len(list(DataLoader(range(6), batch_size=2))), 2)
     with probed(num_workers=1, batch_size=1) as run:
@@ -230,7 +230,7 @@ def test_a_loader_inside_a_worker_is_left_alone():
     assert run.use.batches == 2
 
 
-@needs_fork
+@pytest.mark.fork
 def test_nothing_is_held_or_left_behind(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     classes = (DataLoader, *torch.utils.data.dataloader._BaseDataLoaderIter.__subclasses__())

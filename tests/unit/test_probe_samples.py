@@ -12,10 +12,10 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
 from nbmem.records.finding import LoaderError
-from tests.support.probing import METHODS, Calls, drain, lose_five, needs_fork, probed, raise_on_five
+from tests.support.probing import METHODS, Calls, drain, lose_five, probed, raise_on_five
 
 
-@pytest.fixture(params=[0, pytest.param(1, marks=needs_fork)])
+@pytest.fixture(params=[0, pytest.param(1, marks=pytest.mark.fork)])
 def workers(request):
     return request.param
 
@@ -63,7 +63,7 @@ def test_a_sample_that_raises_is_named(make, culprit, words, workers):
     assert multiprocessing.active_children() == []
 
 
-@needs_fork
+@pytest.mark.fork
 def test_the_error_from_a_worker_reads_as_without_the_probe():
     loader = DataLoader(layered(Calls(raise_on_five)), 8, num_workers=1)
     with pytest.raises(ZeroDivisionError) as plain:
@@ -88,7 +88,7 @@ def test_an_error_that_the_loop_handles_is_only_a_warning(workers):
     assert run.the("sample-raised").severity == "warning"
 
 
-@needs_fork
+@pytest.mark.fork
 def test_a_failing_init_or_collate_function_is_blamed():
     loader = DataLoader(range(4), num_workers=1, worker_init_fn=lambda worker: 1 / worker)
     with probed(fails=ZeroDivisionError) as run:
@@ -187,7 +187,7 @@ def test_a_batch_that_cannot_be_sent_raises_when_its_turn_comes(method):
     assert multiprocessing.active_children() == []
 
 
-@needs_fork
+@pytest.mark.fork
 def test_a_tensor_with_a_history_cannot_be_sent():
     weight = torch.ones(2, requires_grad=True)
     with probed(num_workers=1, fails=LoaderError) as run:
@@ -197,7 +197,7 @@ def test_a_tensor_with_a_history_cannot_be_sent():
     assert "detach" in run.findings[0].fix
 
 
-@needs_fork
+@pytest.mark.fork
 def test_an_exception_that_cannot_be_sent_still_names_its_sample():
     class LocalError(Exception):
         pass

@@ -25,7 +25,6 @@ from tests.support.probing import (
     crash_on_five,
     drain,
     hang_on_five,
-    needs_fork,
     probed,
 )
 
@@ -50,7 +49,7 @@ def test_a_crash_names_the_sample_its_file_the_line_and_the_last_words(method, t
     assert multiprocessing.active_children() == []
 
 
-@needs_fork
+@pytest.mark.fork
 @pytest.mark.parametrize(
     ("end", "rule", "words"),
     [
@@ -72,7 +71,7 @@ def test_each_kind_of_end_is_told_apart(end, rule, words):
     assert multiprocessing.active_children() == []
 
 
-@needs_fork
+@pytest.mark.fork
 def test_a_death_during_the_loops_body_is_explained():
     in_body = multiprocessing.Event()
     loader = DataLoader(Calls(lambda index: index and in_body.wait() and os.abort(), 2), num_workers=1)
@@ -84,7 +83,7 @@ def test_a_death_during_the_loops_body_is_explained():
     assert run.the("worker-crashed").culprit == "loader.dataset[1]"
 
 
-@needs_fork
+@pytest.mark.fork
 def test_persistent_workers_that_an_interrupt_ended_are_explained():
     loader = DataLoader(range(2), num_workers=1, persistent_workers=True)
     with probed(fails=RuntimeError) as run:
@@ -97,7 +96,7 @@ def test_persistent_workers_that_an_interrupt_ended_are_explained():
     assert "Make `loader` again" in run.the("worker-exited").fix
 
 
-@needs_fork
+@pytest.mark.fork
 def test_a_persistent_loader_works_again_after_a_crash():
     dataset = Calls(crash_on_five, 8)
     loader = DataLoader(dataset, 8, num_workers=1, persistent_workers=True)
@@ -134,7 +133,7 @@ def test_a_timeout_shows_the_sample_and_the_line(method):
     assert multiprocessing.active_children() == []
 
 
-@needs_fork
+@pytest.mark.fork
 @pytest.mark.parametrize("holds_the_gil", [False, True])
 def test_a_slow_worker_is_shown_while_the_loop_waits_and_is_waited_for(holds_the_gil):
     reading, writing = os.pipe()
@@ -165,7 +164,7 @@ class Locked(Calls):
             return self.function(index)
 
 
-@needs_fork
+@pytest.mark.fork
 @pytest.mark.parametrize("kind", [threading.Lock, threading.RLock])
 def test_a_lock_inherited_while_taken_raises_with_no_timeout(kind):
     loader, taken, done = (
@@ -189,7 +188,7 @@ def test_a_lock_inherited_while_taken_raises_with_no_timeout(kind):
     assert multiprocessing.active_children() == []
 
 
-@needs_fork
+@pytest.mark.fork
 def test_a_lock_that_a_thread_of_the_worker_will_release_is_no_deadlock():
     lock = threading.Lock()
 
@@ -210,7 +209,7 @@ def megabytes(count=1):
     return block
 
 
-@needs_fork
+@pytest.mark.fork
 def test_a_growing_cache_is_named():
     cache = {}
     loader = DataLoader(Calls(lambda i: len(cache.setdefault(i, megabytes())), 100, cache=cache), 2)
@@ -220,7 +219,7 @@ def test_a_growing_cache_is_named():
     assert run.the("worker-memory-growth").culprit == "loader.dataset.cache"
 
 
-@needs_fork
+@pytest.mark.fork
 @pytest.mark.parametrize("kind", ["bounded", "filling", "loaded once", "loaded late", "mapped file"])
 def test_memory_that_levels_off_is_no_growth(kind, tmp_path):
     recent, once = collections.OrderedDict(), functools.cache(lambda: megabytes(100))
@@ -245,7 +244,7 @@ def test_memory_that_levels_off_is_no_growth(kind, tmp_path):
 
 
 @linux
-@needs_fork
+@pytest.mark.fork
 def test_copied_pages_are_traced_to_their_container():
     records = [{"text": f"{row:0500d}", "row": row} for row in range(80_000)]
     loader = DataLoader(Calls(lambda i: len(records[i]["text"]), len(records), records=records), 2000)
@@ -272,7 +271,7 @@ def few_files():
 
 
 @linux
-@needs_fork
+@pytest.mark.fork
 def test_kept_tensors_are_warned_of_before_the_descriptors_run_out(few_files):
     history = {"labels": []}
     with probed(num_workers=1, fails=(RuntimeError, OSError)) as run:
@@ -288,7 +287,7 @@ def test_kept_tensors_are_warned_of_before_the_descriptors_run_out(few_files):
 
 
 @linux
-@needs_fork
+@pytest.mark.fork
 def test_keeping_tensors_within_the_limit_is_fine(few_files):
     with probed(num_workers=1) as run:
         assert len(list(DataLoader(range(60)))) == 60
@@ -297,7 +296,7 @@ def test_keeping_tensors_within_the_limit_is_fine(few_files):
 
 
 @linux
-@needs_fork
+@pytest.mark.fork
 @pytest.mark.parametrize("tensors", [45, 60, 200])
 def test_batches_of_many_tensors_never_hang(tensors, few_files):
     loader = DataLoader(Calls(lambda index: torch.ones(1), tensors * 8), tensors, collate_fn=list)
@@ -309,7 +308,7 @@ def test_batches_of_many_tensors_never_hang(tensors, few_files):
 
 
 @linux
-@needs_fork
+@pytest.mark.fork
 def test_a_dataset_that_leaks_files_is_blamed(few_files):
     handles = []
     loader = DataLoader(
@@ -332,7 +331,7 @@ def cycle(loader):
         yield from loader
 
 
-@needs_fork
+@pytest.mark.fork
 def test_idle_workers_are_traced_to_their_holder():
     rows = range(4)
     runs = [{"loader": DataLoader(rows, num_workers=1, persistent_workers=True)} for _ in range(2)]
@@ -348,7 +347,7 @@ def test_idle_workers_are_traced_to_their_holder():
     }
 
 
-@needs_fork
+@pytest.mark.fork
 def test_loaders_that_will_be_used_again_are_not_leftovers():
     rows = range(4)
     loaders = {

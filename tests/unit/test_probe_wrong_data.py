@@ -11,9 +11,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, get_worker_info
 
-from tests.support.probing import Calls, drain, needs_fork, probed
+from tests.support.probing import Calls, drain, probed
 
-pytestmark = [needs_fork, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
+pytestmark = [pytest.mark.fork, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 WORDS = [f"word {number}" for number in range(60)]
 LABELS = random.Random(0).choices(range(3), k=60)
 

@@ -39,7 +39,7 @@ def sampler():
 
 def begin(sampler, *, detail=True):
     """A sampling of this file's code, once the sidecar has seen it."""
-    sampling = sampler.begin(CellScope(__file__), "In [1]", "", detail=detail)
+    sampling = sampler.begin(CellScope(__file__), "In [1]", "", detail=detail, often=detail)
     wait_for(lambda: sampling.board.sampled == sampling.began)
     return sampling
 
@@ -186,7 +186,7 @@ def test_with_no_sidecar_there_is_still_a_timeline(sampler, monkeypatch, capsys,
     monkeypatch.setattr(sys, "_base_executable", python)
     sampler.hold("test")
     for _ in range(8):
-        timeline = sampler.begin(CellScope(__file__), "In [1]", "", detail=True).stop()
+        timeline = sampler.begin(CellScope(__file__), "In [1]", "", detail=True, often=True).stop()
         assert series(timeline, "process").values[0] > 0
 
     assert "is off" in sampler.guard(None).headline
@@ -201,7 +201,7 @@ def test_a_stopped_sidecar_holds_up_no_cell(sampler):
     psutil.Process(*sidecars()).suspend()
 
     for _ in range(20):
-        assert sampler.begin(CellScope(__file__), "In [1]", "", detail=True).stop().series
+        assert sampler.begin(CellScope(__file__), "In [1]", "", detail=True, often=True).stop().series
     sampler.close()
     assert not sidecars()
 
@@ -262,7 +262,7 @@ def test_an_interrupt_at_any_call_leaves_the_sampler_usable(sampler):
         calls = itertools.count(-place)
         with contextlib.suppress(KeyboardInterrupt):
             sys.setprofile(interrupt_at(calls))
-            sampling = sampler.begin(CellScope(__file__), "In [1]", "", detail=True)
+            sampling = sampler.begin(CellScope(__file__), "In [1]", "", detail=True, often=True)
             sampling.entering(code)
             sampling.stop()
             sys.setprofile(None)
