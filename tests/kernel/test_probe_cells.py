@@ -22,11 +22,12 @@ class Frames:
 def test_shared_memory_is_forecast_and_warned_of_before_it_runs_out(start_kernel):
     kernel = start_kernel(shm="64m", env={"LOCAL_WORLD_SIZE": "1"})
     kernel.run(START)
-    # torch is first imported inside the probed cell.
+    # torch is first imported inside the probed cell. Each batch goes before the next is asked for, or a
+    # quick worker could add a sixth.
     wait = "while shutil.disk_usage('/dev/shm').used < 5 * batch.nbytes: time.sleep(0.05)"
     kernel.run(
         f"%%dlprobe num_workers=2\n{FRAMES}import shutil\nloader = DataLoader(Frames(), batch_size=8)\n"
-        f"for step, batch in enumerate(loader):\n    if step == 1:\n        {wait}\ndel batch"
+        f"for step, batch in enumerate(loader):\n    if step == 1:\n        {wait}\n    del batch"
     )
     (use,) = kernel.report()["loaders"]
     assert use["shm_predicted_bytes"] == 40 * 2**20

@@ -1,7 +1,9 @@
 """Hostile conditions: no cell is lost, and nothing is left behind."""
 
+import contextlib
 import os
 
+import psutil
 import pytest
 
 from tests.support.kernel import wait_for
@@ -11,6 +13,15 @@ LEFT_OVER = "[len(__import__('threading').enumerate()), __import__('torch').auto
 
 def descriptors(k):
     return k.process.num_handles() if os.name == "nt" else k.process.num_fds()
+
+
+def children(k):
+    """Their command lines. An earlier test's spawn leaves multiprocessing's own tracker in this kernel."""
+    found = []
+    for child in k.process.children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found.append("zombie" if child.status() == psutil.STATUS_ZOMBIE else " ".join(child.cmdline()))
+    return [command for command in found if "resource_tracker" not in command]
 
 
 @pytest.fixture
@@ -30,7 +41,7 @@ def test_a_hundred_loads_and_unloads(k):
     for _ in range(100):
         cycle()
 
-    assert k.process.children() == []
+    assert children(k) == []
     assert k.value(LEFT_OVER) == threads
     assert descriptors(k) <= files + 5  # IPython's history database opens and closes its own
 
@@ -144,7 +155,7 @@ def test_an_interrupt_at_any_point_in_the_hooks(k):
 
     k.run("%%memtrack\nlast = torch.ones(2**20)")
     assert (k.report()["tensors"][0]["holder"], k.report()["devices"]["cpu"]["peak_exact"]) == ("last", True)
-    wait_for(lambda: not k.process.children())
+    wait_for(lambda: not children(k))
     assert descriptors(k) <= files + 5
 
 
