@@ -1,6 +1,7 @@
 import contextlib
 import multiprocessing
 import os
+import signal
 import sys
 
 import pytest
@@ -10,6 +11,8 @@ from tests.support.kernel import Kernel
 os.environ["NBMEM_STRICT"] = "1"
 # Tests run side by side on few cores, where spinning OpenMP threads would starve each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A shell starts a background job with interrupts ignored, and the workers that tests interrupt inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
