@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 
 from nbmem.host import limits, process
@@ -13,10 +14,11 @@ _DUTY = 0.01  # of the loop's time, for each of the dear readings
 
 
 class Pace:
-    """Lets a job run again once enough time has passed for what it last cost."""
+    """Lets a job run again once enough time has passed for the quickest of its last `runs`."""
 
-    def __init__(self, least: float = 0.0) -> None:
+    def __init__(self, least: float = 0.0, runs: int = 1) -> None:
         self._least, self._next, self._began = least, 0.0, 0.0
+        self._costs = collections.deque([0.0] * runs, maxlen=runs)
 
     def is_due(self) -> bool:
         self._began = clock()
@@ -24,7 +26,8 @@ class Pace:
 
     def done(self) -> None:
         now = clock()
-        self._next = now + max(self._least, min(5.0, (now - self._began) / _DUTY))
+        self._costs.append(now - self._began)
+        self._next = now + max(self._least, min(5.0, min(self._costs) / _DUTY))
 
 
 class Meters:
@@ -33,7 +36,9 @@ class Meters:
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
         self._shm_base: int | None = None
-        self._shm_pace, self._memory_pace = Pace(), Pace(0.1)
+        # A preempted reading only seems dear, and resting for it could miss the peak.
+        self._shm_pace = Pace(runs=5)
+        self._memory_pace = Pace(0.1)
         self._measured = self._heap = 0
 
     def launching(self) -> None:
