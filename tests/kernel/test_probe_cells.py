@@ -22,15 +22,16 @@ class Frames:
 def test_shared_memory_is_forecast_and_warned_of_before_it_runs_out(start_kernel):
     kernel = start_kernel(shm="64m", env={"LOCAL_WORLD_SIZE": "1"})
     kernel.run(START)
-    # torch is first imported inside the probed cell. Each batch goes before the next is asked for, or a
-    # quick worker could add a sixth.
-    wait = "while shutil.disk_usage('/dev/shm').used < 5 * batch.nbytes: time.sleep(0.05)"
+    # torch is first imported inside the probed cell. A quick worker can finish one more batch before the loop
+    # lets go of its last, so the queue is deep enough for one batch to be within the tolerance.
+    loader = "loader = DataLoader(Frames(), batch_size=4, prefetch_factor=4, num_workers=1)"
+    wait = "while shutil.disk_usage('/dev/shm').used < 9 * batch.nbytes: time.sleep(0.05)"
     kernel.run(
-        f"%%dlprobe num_workers=2\n{FRAMES}import shutil\nloader = DataLoader(Frames(), batch_size=8)\n"
-        f"for step, batch in enumerate(loader):\n    if step == 1:\n        {wait}\n    del batch"
+        f"%%dlprobe num_workers=2\n{FRAMES}import shutil\n{loader}\n"
+        f"for step, batch in enumerate(loader):\n    if step < 16:\n        {wait}\ndel batch"
     )
     (use,) = kernel.report()["loaders"]
-    assert use["shm_predicted_bytes"] == 40 * 2**20
+    assert use["shm_predicted_bytes"] == 36 * 2**20
     assert use["shm_peak_bytes"] == pytest.approx(use["shm_predicted_bytes"], rel=0.15)
     assert kernel.findings("shm-exhausted") == []
 
@@ -46,7 +47,7 @@ def test_shared_memory_is_forecast_and_warned_of_before_it_runs_out(start_kernel
     assert order[:2] == ["display_data", "stream"]
     (warning,) = kernel.findings("shm-exhausted")
     assert warning["predicted"]
-    assert "needs 80 MiB of /dev/shm for 2 workers in each of 2 ranks" in warning["message"]
+    assert "needs 72 MiB of /dev/shm for 2 workers in each of 2 ranks" in warning["message"]
 
     kernel.run("os.environ['LOCAL_WORLD_SIZE'] = '1'")
     result = kernel.attempt(
