@@ -73,7 +73,7 @@ class Session:
             try:
                 cell = self._leave(result)
                 if cell is not None:
-                    cell.finish(KeyboardInterrupt() if result is None else result.error_in_exec)
+                    cell.finish(_ending(cell, result))
             finally:
                 if not self._running:
                     self.notebook.index.leave()
@@ -153,6 +153,15 @@ class Session:
             for cell in self._cells():
                 cleanup.callback(cell.abandon)
             self._running.clear()
+
+
+def _ending(cell: Cell, result: ExecutionResult | None) -> BaseException | None:
+    if result is None:
+        return KeyboardInterrupt()
+    if result.error_in_exec is None and cell.measurement is not None:
+        # IPython compiles each statement in turn, and calls whatever stops it there "before".
+        return result.error_before_exec
+    return result.error_in_exec
 
 
 class RunningDesk:

@@ -48,6 +48,33 @@ def test_an_interrupted_cell_gets_a_report(k, magic, wait):
     assert k.report()["status"] == "interrupted"
 
 
+INTERRUPTS_THE_COMPILER = """import signal, sys
+sys.setprofile(lambda frame, event, called: called is compile and signal.raise_signal(signal.SIGINT))
+pass"""
+
+
+@pytest.mark.parametrize("header", ["%%memtrack\n", "%%dlprobe\n", ""])
+@pytest.mark.parametrize(
+    ("rest", "status"),
+    [("return", "error"), (INTERRUPTS_THE_COMPILER, "interrupted")],
+    ids=["bad", "stopped"],
+)
+def test_a_cell_that_ends_between_two_statements_is_not_ok(k, header, rest, status):
+    k.run("%memtrack on")
+
+    assert k.attempt(f"{header}kept = torch.ones(2**20)\n{rest}").status == "error"
+    report = k.report()
+    assert (report["status"], report["tensors"][0]["holder"], report["findings"]) == (status, "kept", [])
+
+
+def test_a_cell_that_cannot_be_parsed_is_not_explained(k):
+    k.run("%memtrack on")
+    result = k.attempt("RuntimeError: received 0 items of ancdata")
+
+    assert (result.error.startswith("SyntaxError"), result.shown, result.stderr) == (True, "", "")
+    assert (k.report()["status"], k.findings()) == ("error", [])
+
+
 @pytest.mark.parametrize("header", ["%%time\n%%memtrack", "%%memtrack\n%%time"])
 def test_stacking_with_time(k, header):
     result = k.run(f"{header}\ntimed = torch.ones(2**20)\n3 + 4")
