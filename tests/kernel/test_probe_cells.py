@@ -35,6 +35,9 @@ def test_shared_memory_is_forecast_and_warned_of_before_it_runs_out(start_kernel
     assert use["shm_peak_bytes"] == pytest.approx(use["shm_predicted_bytes"], rel=0.15)
     assert kernel.findings("shm-exhausted") == []
 
+    kernel.run("%%dlprobe num_workers=2\nfor batch in DataLoader(Frames(), batch_size=8):\n    del batch")
+    assert kernel.report()["loaders"][0]["shm_predicted_bytes"] == 40 * 2**20
+
     kernel.run("import os; os.environ['LOCAL_WORLD_SIZE'] = '2'")
     result = kernel.run(
         "%%dlprobe num_workers=2\nfor batch in loader:\n    print('body')\n    break\ndel batch"
