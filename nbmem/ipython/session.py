@@ -160,6 +160,7 @@ def _ending(cell: Cell, result: ExecutionResult | None) -> BaseException | None:
         return KeyboardInterrupt()
     if result.error_in_exec is None and cell.measurement is not None:
         # IPython compiles each statement in turn, and calls whatever stops it there "before".
+        # Only a report's status needs that: there is nothing in it to explain.
         return result.error_before_exec
     return result.error_in_exec
 
