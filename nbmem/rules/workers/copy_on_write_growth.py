@@ -4,6 +4,9 @@ Forked workers share the kernel's memory until they write to it, and merely read
 writes its reference count. So memory climbs through each epoch while every process's resident size stays
 flat. One numpy array or tensor has a single count, and stays shared. `gc.freeze()` does not help.
 
+A full garbage collection in a worker copies the interpreter's own pages too. They are counted with the
+dataset's, so this can fire when little of a large dataset has been read.
+
 Example::
 
     %%dlprobe
