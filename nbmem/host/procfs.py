@@ -1,9 +1,10 @@
-"""Linux's small text files under /proc and /sys. A file that cannot be read is empty."""
+"""Linux's files under /proc and /sys. A text file that cannot be read is empty."""
 
 from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterable
 
 
 def text(path: str) -> str:
@@ -46,3 +47,17 @@ def table(path: str, lines: int = -1) -> dict[str, int]:
 def stat(pid: int | str) -> dict[int, str]:
     """The fields of /proc/PID/stat after the command's name, numbered as in proc(5)."""
     return dict(enumerate(text(f"/proc/{pid}/stat").rpartition(")")[2].split(), start=3))
+
+
+def exclusive_pages(pages: Iterable[int]) -> set[int] | None:
+    """Those of this process's pages, by number, that no other process maps. None if that is not told."""
+    found = set()
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as entries:
+            for page in pages:
+                entries.seek(page * 8)
+                if int.from_bytes(entries.read(8), sys.byteorder) >> 56 & 1:  # see proc_pid_pagemap(5)
+                    found.add(page)
+    except OSError:
+        return None
+    return found

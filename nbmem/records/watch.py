@@ -118,6 +118,7 @@ class Reading:
     open_files: int | None = None
     grown: tuple[tuple[str, int], ...] = ()  # containers and caches, with the items that each has gained
     filled: float | None = None  # how full the one that gained most is, if it has a bound
+    shares: tuple[tuple[str, float], ...] = ()  # the most of each `Bulk`, by path, that is among `copied`
 
 
 @dataclass(frozen=True)

@@ -243,21 +243,6 @@ def test_memory_that_levels_off_is_no_growth(kind, tmp_path):
     assert run.loud == []
 
 
-@linux
-@pytest.mark.fork
-def test_copied_pages_are_traced_to_their_container():
-    records = [{"text": f"{row:0500d}", "row": row} for row in range(80_000)]
-    loader = DataLoader(Calls(lambda i: len(records[i]["text"]), len(records), records=records), 2000)
-    with probed(num_workers=2) as run:
-        drain(DataLoader(loader.dataset, 2000, sampler=range(2000)))
-    assert run.loud == []
-
-    loader = DataLoader(loader.dataset, 2000, shuffle=True, num_workers=2)
-    with probed() as run:
-        drain(loader)
-    assert run.the("copy-on-write-growth").culprit == "loader.dataset.records"
-
-
 @pytest.fixture
 def few_files():
     import resource

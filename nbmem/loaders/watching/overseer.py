@@ -12,7 +12,7 @@ from nbmem.loaders.contents.batches import weigh
 from nbmem.loaders.contents.failures import bare_failure
 from nbmem.loaders.contents.reach import reach
 from nbmem.loaders.start_method import method_of
-from nbmem.loaders.watching import changes, crew, inheritance, iterators
+from nbmem.loaders.watching import bulks, changes, crew, inheritance, iterators
 from nbmem.loaders.watching.case import Case
 from nbmem.loaders.watching.guard import is_death_notice
 from nbmem.loaders.watching.tally import COMPARED_LAUNCHES
@@ -20,7 +20,6 @@ from nbmem.loaders.watching.timing import Watch, clock
 from nbmem.loaders.worker.agent import Orders
 from nbmem.records.finding import LoaderError
 from nbmem.records.watch import Stall
-from nbmem.units import MIB
 
 _TICK = 0.25
 _STARTUP_PATIENCE = 6  # times the usual, as a spawned worker first imports torch
@@ -61,9 +60,10 @@ class Overseer(Watch):
         orders = Orders(compare=self._launch < COMPARED_LAUNCHES)
         if orders.compare and method_of(context) == "fork":
             held = reach(iterators.dataset_of(iterator), iterators.collate_of(iterator))
-            self.tally.note(bulks=inheritance.bulks(held))
+            found, pages = bulks.survey(held)
+            self.tally.note(bulks=found)
             orders = orders._replace(
-                bulky=sum(bulk.bytes for bulk in self.tally.settings.bulks) > MIB,
+                bulks=pages,
                 files=inheritance.open_files(held) if self.tally.settings.num_workers > 1 else (),
             )
         self._crew = crew.Crew(context or sys.modules["torch"].multiprocessing, orders)

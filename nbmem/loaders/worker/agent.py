@@ -19,6 +19,7 @@ from nbmem.loaders.contents.reach import reach
 from nbmem.loaders.contents.samples import plain_key
 from nbmem.loaders.worker import board
 from nbmem.loaders.worker.board import GIVEN, PAUSED, PLACE, STAGE, TURN
+from nbmem.loaders.worker.copies import Pages
 from nbmem.loaders.worker.draws import DrawWatch
 from nbmem.loaders.worker.gauge import Gauge
 from nbmem.loaders.worker.mishaps import Mishaps
@@ -34,7 +35,7 @@ _FAILURES = 20
 
 class Orders(NamedTuple):
     compare: bool  # take digests of random generators and streams, to set beside other workers'
-    bulky: bool = False  # it inherits many Python objects, so that copied pages are worth counting
+    bulks: dict[str, Pages] | None = None  # the containers of many Python objects that it inherits
     files: tuple[weakref.ref[Any], ...] = ()  # open files that it inherits
     stem: str = ""  # of its board's files
     worker: int = 0
@@ -47,7 +48,7 @@ class Agent:
         self._slots = self._board.slots
         self._sentry = Sentry(self._board)
         self._mishaps = Mishaps(self._board, orders.worker)
-        self._gauge = Gauge([], copies=False)
+        self._gauge = Gauge([])
         self._draws: DrawWatch | None = None
         self._stream: StreamWatch | None = None
         self._offsets = OffsetWatch(orders.files)
@@ -107,7 +108,7 @@ class Agent:
             return
         held = reach(dataset, collate_fn)
         self._tensors = [value for _, value in held if is_tensor(value)]
-        self._gauge = Gauge(held, copies=self._orders.bulky)
+        self._gauge = Gauge(held, self._orders.bulks)
         self._sentry.held = held
         if self._draws:
             self._draws.begin(held)

@@ -5,23 +5,23 @@ from __future__ import annotations
 import collections
 import mmap
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from nbmem.host import process, procfs
+from nbmem.loaders.worker.copies import Copies, Pages
 from nbmem.paths import is_a
 from nbmem.records.watch import Reading
-from nbmem.units import MIB
 
 _CONTAINERS = (dict, list, set, collections.deque)
 
 
 class Gauge:
-    def __init__(self, held: list[tuple[str, object]], *, copies: bool) -> None:
+    def __init__(self, held: list[tuple[str, object]], bulks: Mapping[str, Pages] | None = None) -> None:
         counters = [(path, count) for path, value in held if (count := _counter(value))]
         self._counters = [(path, count, count()) for path, count in counters]
         self._bounds = {path: bound for path, value in held if (bound := _bound(value))}
-        self._copies = _Copies() if copies and sys.platform == "linux" else None
+        self._copies = Copies(bulks) if bulks and sys.platform == "linux" else None
 
     def read(self, batches: int, samples: int) -> Reading | None:
         heap = _heap()
@@ -29,9 +29,9 @@ class Gauge:
             return None
         gains = [(path, gain) for path, count, first in self._counters if (gain := count() - first) > 0]
         grown = tuple(sorted(gains, key=lambda pair: -pair[1])[:3])
-        copied = self._copies.read() if self._copies else None
+        copied, shares = (self._copies.read(), self._copies.shares) if self._copies else (None, ())
         filled = grown[0][1] / self._bounds[grown[0][0]] if grown and grown[0][0] in self._bounds else None
-        return Reading(batches, samples, heap, copied, process.open_files(), grown, filled)
+        return Reading(batches, samples, heap, copied, process.open_files(), grown, filled, shares)
 
 
 def _is_cache(value: object) -> bool:
@@ -56,36 +56,3 @@ def _heap() -> int | None:
         return process.resident() or None
     pages = procfs.text("/proc/self/statm").split()
     return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if len(pages) > 2 else None
-
-
-class _Copies:
-    """Counts pages that turned private with no rise in resident memory."""
-
-    def __init__(self) -> None:
-        self._first, self._first_faults = self._unshared(), _faulted()
-        self._faults, self._copied = self._first_faults, 0
-
-    def read(self) -> int | None:
-        faults = _faulted()
-        if faults - self._faults >= 4 * MIB:  # the page tables are dear to read
-            self._faults, now = faults, self._unshared()
-            if now is None or self._first is None:
-                return None
-            # A page also turns private when the kernel writes to its own copy, but with no fault here.
-            self._copied = max(0, min(now - self._first, faults - self._first_faults))
-        return self._copied
-
-    @staticmethod
-    def _unshared() -> int | None:
-        table = procfs.table("/proc/self/smaps_rollup")
-        if "Private_Dirty" not in table:
-            return None
-        return min(table["Private_Dirty"], table.get("Pss_Anon", sys.maxsize)) - table.get("Anonymous", 0)
-
-
-def _faulted() -> int:
-    if sys.platform == "win32":
-        return 0
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt * mmap.PAGESIZE

@@ -4,8 +4,9 @@ Forked workers share the kernel's memory until they write to it, and merely read
 writes its reference count. So memory climbs through each epoch while every process's resident size stays
 flat. One numpy array or tensor has a single count, and stays shared. `gc.freeze()` does not help.
 
-A full garbage collection in a worker copies the interpreter's own pages too. They are counted with the
-dataset's, so this can fire when little of a large dataset has been read.
+A worker copies the interpreter's own pages too, above all in a full garbage collection. A sample of each
+container's pages, looked up in `/proc/self/pagemap`, tells the two apart to within a few percent of the
+container's size. Where that file cannot be read, the interpreter's pages may be counted as the dataset's.
 
 Example::
 
@@ -30,10 +31,11 @@ Use instead::
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from nbmem.records.evidence import Evidence
 from nbmem.records.finding import Finding
-from nbmem.records.watch import LoaderEvidence
+from nbmem.records.watch import Bulk, Reading
 from nbmem.rules.rule import Rule
 from nbmem.units import counted, size
 
@@ -44,11 +46,10 @@ RULE = Rule("copy-on-write-growth", "warning", needs=("fork", "linux"))
 def check(evidence: Evidence) -> Iterator[Finding]:
     least, limits = evidence.settings.waste_bytes, evidence.limits
     for loader in evidence.loaders:
-        if not loader.bulks:
+        copies = [_copy(loader.bulks, reading) for worker in loader.workers for reading in worker.readings]
+        if not any(copies):
             continue
-        bulk, whole = loader.bulks[0], sum(each.bytes for each in loader.bulks)
-        # The interpreter's own pages are copied too, and are not the dataset's doing.
-        each = min(_copied(loader), whole * 3 // 2)
+        each, whole, bulk = max(filter(None, copies), key=lambda copy: copy.bytes)
         workers = loader.num_workers * (limits.local_ranks if limits else 1)
         ahead = (whole - each) * workers if loader.batches_left else 0
         overflows = limits is not None and each >= least and ahead > limits.memory_free
@@ -71,5 +72,19 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         )
 
 
-def _copied(loader: LoaderEvidence) -> int:
-    return max((reading.copied or 0 for worker in loader.workers for reading in worker.readings), default=0)
+class _Copy(NamedTuple):
+    bytes: int  # in one worker, so far
+    whole: int  # once everything has been read
+    bulk: Bulk  # the one with the largest part in it
+
+
+def _copy(bulks: tuple[Bulk, ...], reading: Reading) -> _Copy | None:
+    shares = dict(reading.shares)
+    parts = {bulk: bulk.bytes * shares[bulk.path] for bulk in bulks if bulk.path in shares}
+    if not parts or not reading.copied:
+        return None
+    chief = max(parts, key=parts.__getitem__)
+    # A container that is read less than the chief one will not be copied whole.
+    whole = sum(min(bulk.bytes, part / shares[chief.path]) for bulk, part in parts.items())
+    # Objects take more room than their own sizes. What is copied beyond that is not the dataset's doing.
+    return _Copy(min(reading.copied, int(sum(parts.values()) * 1.5)), int(whole), chief)
