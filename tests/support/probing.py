@@ -56,10 +56,11 @@ class FrameScope(Scope):
 
 
 @contextlib.contextmanager
-def probed(*, fails=(), stall_seconds=600, **overrides):
+def probed(*, fails=(), stall_seconds=600, waste_bytes=Settings.waste_bytes, **overrides):
     """Like a cell under %%dlprobe, with the calling test's variables. It must raise `fails`, if given."""
     run = Run()
-    desk = ReportDesk(lambda: Settings(stall_seconds=stall_seconds), True, run.announced.extend)
+    settings = Settings(stall_seconds=stall_seconds, waste_bytes=waste_bytes)
+    desk = ReportDesk(lambda: settings, True, run.announced.extend)
     if multiprocessing.active_children():
         gc.collect()  # or an earlier test's loader, kept by its traceback, would be found abandoned
     scope = FrameScope(sys._getframe(2))

@@ -317,18 +317,20 @@ def cycle(loader):
 
 
 @pytest.mark.fork
-def test_idle_workers_are_traced_to_their_holder():
+# A worker is left with every page that this process goes on to write, so its size depends on other tests.
+@pytest.mark.parametrize(("waste_bytes", "severity"), [(2**40, "note"), (1024, "warning")])
+def test_idle_workers_are_traced_to_their_holder(waste_bytes, severity):
     rows = range(4)
     runs = [{"loader": DataLoader(rows, num_workers=1, persistent_workers=True)} for _ in range(2)]
     feed = cycle(DataLoader(Endless(), num_workers=1))
     next(feed), [drain(each["loader"]) for each in runs]
-    with probed() as run:
+    with probed(waste_bytes=waste_bytes) as run:
         drain(DataLoader(rows))
 
     assert run.the("leftover-workers")
     assert {each.culprit: each.severity for each in run.findings} == {
         "runs[*]['loader']": "warning",
-        "feed": "note",
+        "feed": severity,
     }
 
 
