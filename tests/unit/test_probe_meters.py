@@ -1,4 +1,6 @@
-"""How often shared memory is read, on a clock that the test moves."""
+"""How often the dear readings are taken, on a clock that the test moves."""
+
+import time
 
 import pytest
 
@@ -20,6 +22,7 @@ def run_loop(monkeypatch, uses, cost_of):
 
     monkeypatch.setattr(limits, "shm", read)
     monkeypatch.setattr(meters, "clock", lambda: now)
+    monkeypatch.setattr(meters, "thread_time", lambda: sum(costs))
     tally = Tally(LoaderEvidence("loader"))
     meter = meters.Meters(tally)
     meter.launching()
@@ -40,3 +43,12 @@ def test_readings_that_are_always_dear_are_spaced_out(monkeypatch):
     peak, share = run_loop(monkeypatch, [40] * 10_000, lambda number: 0.001)
     assert peak == 40
     assert share < 0.02
+
+
+def test_time_off_the_processor_does_not_lengthen_the_rest(monkeypatch):
+    pace = meters.Pace(2.0)
+    with pace.running():
+        time.sleep(0.1)  # as a cost, this would earn the longest rest, of 5 s
+    ended = meters.clock()
+    monkeypatch.setattr(meters, "clock", lambda: ended + 4.9)
+    assert pace.is_due()

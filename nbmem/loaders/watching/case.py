@@ -55,10 +55,11 @@ class Case:
         # A failure that a worker has met will reach the loop as an exception, and is explained then.
         failing = (tally.failures or tally.exits) and not tally.stalls
         if (self._pace.is_due() or urgent) and not failing and threading.get_ident() == self.thread:
-            self.desk.announce(
-                [each for each in self._findings() if each.predicted or each.severity == "error" or each.time]
-            )
-            self._pace.done()
+            with self._pace.running():
+                found = self._findings()
+                self.desk.announce(
+                    [each for each in found if each.predicted or each.severity == "error" or each.time]
+                )
 
     def errors(self) -> list[Finding]:
         return [each for each in self._findings() if each.severity == "error"]

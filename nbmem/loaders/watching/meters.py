@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from time import thread_time
 
 from nbmem.host import limits, process
 from nbmem.loaders.watching.tally import Tally
@@ -14,20 +16,21 @@ _DUTY = 0.01  # of the loop's time, for each of the dear readings
 
 
 class Pace:
-    """Lets a job run again once enough time has passed for the quickest of its last `runs`."""
+    """Lets a job run again once enough time has passed for the cheapest of its last `runs`."""
 
     def __init__(self, least: float = 0.0, runs: int = 1) -> None:
-        self._least, self._next, self._began = least, 0.0, 0.0
+        self._least, self._next = least, 0.0
         self._costs = collections.deque([0.0] * runs, maxlen=runs)
 
     def is_due(self) -> bool:
-        self._began = clock()
-        return self._began >= self._next
+        return clock() >= self._next
 
-    def done(self) -> None:
-        now = clock()
-        self._costs.append(now - self._began)
-        self._next = now + max(self._least, min(5.0, min(self._costs) / _DUTY))
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        began = thread_time()  # not the clock: with busy workers a job often waits for a core
+        yield
+        self._costs.append(thread_time() - began)
+        self._next = clock() + max(self._least, min(5.0, min(self._costs) / _DUTY))
 
 
 class Meters:
@@ -36,7 +39,7 @@ class Meters:
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
         self._shm_base: int | None = None
-        # A preempted reading only seems dear, and resting for it could miss the peak.
+        # A virtual machine's pauses can count as the thread's time, and a rest for one could miss the peak.
         self._shm_pace = Pace(runs=5)
         self._memory_pace = Pace(0.1)
         self._measured = self._heap = 0
@@ -49,10 +52,11 @@ class Meters:
 
     def shm(self) -> None:
         if self._shm_base is not None and self._shm_pace.is_due():
-            if found := limits.shm():
+            with self._shm_pace.running():
+                found = limits.shm()
+            if found:
                 self._shm_base = min(self._shm_base, found[1])
                 self._tally.shm_peak = max(self._tally.shm_peak or 0, found[1] - self._shm_base)
-            self._shm_pace.done()
 
     def level(self) -> bool:
         """Note the kernel's use. Returns whether it has risen towards a limit, and so deserves a forecast."""
@@ -69,8 +73,8 @@ class Meters:
     def memory(self, pids: Sequence[int], heap: int) -> None:
         """`heap` sums the workers' own readings, which carry the figure on between two of these."""
         if pids and self._memory_pace.is_due():
-            sizes = [size for pid in pids if (size := process.private(pid)) is not None]
-            self._memory_pace.done()
+            with self._memory_pace.running():
+                sizes = [size for pid in pids if (size := process.private(pid)) is not None]
             if sizes:
                 self._measured, self._heap = sum(sizes), heap
         if self._measured:
