@@ -13,7 +13,8 @@ _UNLIMITED = 2**60  # version 1 writes "no limit" as a number near 2**63
 # What is dropped before anything is killed: cached files, and the kernel's cache of their names, which a
 # dataset of a million images makes large. `file` would also count tmpfs, which cannot be dropped.
 # Version 1 does not tell the last figure.
-_RECLAIMABLE = ("inactive_file", "active_file", "slab_reclaimable")
+_RECLAIMABLE = ["inactive_file", "active_file", "slab_reclaimable"]
+_INHERITED = "hierarchical_memory_limit"
 
 
 class Group(NamedTuple):
@@ -74,19 +75,19 @@ def _room(group: Group, folder: str, ram: int) -> tuple[int, int] | None:
     if group.version == 2:
         # Past memory.high a group is throttled to a standstill, so that is a limit too.
         levels = [procfs.number(f"{folder}/memory.max"), procfs.number(f"{folder}/memory.high")]
-        usage, prefix = "memory.current", ""
+        usage, caches = "memory.current", _RECLAIMABLE
     else:
         levels = [procfs.number(f"{folder}/memory.limit_in_bytes")]
-        usage, prefix = "memory.usage_in_bytes", "total_"
+        usage, caches = "memory.usage_in_bytes", [f"total_{name}" for name in _RECLAIMABLE]
         if folder == group.folders[-1]:  # the only view of ancestors that are not mounted
-            stat = procfs.table(f"{folder}/memory.stat")
-            levels.append(stat.get("hierarchical_memory_limit"))
+            stat = procfs.table(f"{folder}/memory.stat", [_INHERITED, *caches])
+            levels.append(stat.get(_INHERITED))
     limit = min((level for level in levels if level is not None), default=ram)
     used = procfs.number(f"{folder}/{usage}") if limit < ram else None
     if used is None:
         return None
-    stat = stat or procfs.table(f"{folder}/memory.stat")
-    cache = sum(stat.get(prefix + name, 0) for name in _RECLAIMABLE)
+    stat = stat or procfs.table(f"{folder}/memory.stat", caches)
+    cache = sum(stat.get(name, 0) for name in caches)
     return limit, max(0, min(limit, limit - used + cache))
 
 
@@ -95,7 +96,7 @@ def oom_kills(root: str = "") -> int | None:
     group = locate("memory", root)
     name = "memory.events" if group and group.version == 2 else "memory.oom_control"
     for folder in group.folders if group else ():
-        count = procfs.table(f"{folder}/{name}").get("oom_kill")
+        count = procfs.table(f"{folder}/{name}", ["oom_kill"]).get("oom_kill")
         if count is not None:
             return count
     return None

@@ -32,7 +32,7 @@ else:
 
     def commit(root: str = "") -> tuple[int, int] | None:
         """(limit, used). Linux enforces the limit only under overcommit policy 2."""
-        info = procfs.table(f"{root}/proc/meminfo")
+        info = procfs.table(f"{root}/proc/meminfo", ["CommitLimit", "Committed_AS"])
         if not info.get("CommitLimit") or "Committed_AS" not in info:
             return None
         return info["CommitLimit"], info["Committed_AS"]

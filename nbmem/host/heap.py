@@ -62,14 +62,18 @@ def free_heap() -> int | None:
 def _heaps(library: ctypes.CDLL, total: int) -> list[tuple[int, int]]:
     library.sbrk.restype = ctypes.c_size_t
     end = library.sbrk(ctypes.c_ssize_t(0))
-    fields = procfs.stat("self")
-    start = int(fields.get(47, 0)) or end  # start_brk
+    start = _start_of_main_heap() or end
     spans = [(start - start % mmap.PAGESIZE, end)]
     if total - (end - start) > 16 * MIB:  # only then are the other heaps worth a search of the memory map
         pairs = _ANONYMOUS.findall(procfs.text("/proc/self/maps"))
         mapped = [(int(low, 16), int(high, 16)) for low, high in pairs]
         spans += [(low, high) for low, high in mapped if low % _THREAD_HEAP == 0]
     return spans
+
+
+@functools.cache
+def _start_of_main_heap() -> int:
+    return int(procfs.stat("self").get(47, 0))  # start_brk
 
 
 def _absent(library: ctypes.CDLL, start: int, end: int) -> int:

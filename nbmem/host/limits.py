@@ -64,7 +64,7 @@ def memories(pid: int | None = None, root: str = "") -> list[Memory]:
 
 
 def _ram(root: str) -> Memory:
-    info = procfs.table(f"{root}/proc/meminfo", 3)
+    info = procfs.table(f"{root}/proc/meminfo", ["MemTotal", "MemAvailable"])
     if "MemTotal" in info and "MemAvailable" in info:
         return Memory(info["MemTotal"], info["MemAvailable"], "RAM")
     import psutil

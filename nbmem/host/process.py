@@ -46,7 +46,7 @@ def resident() -> int:
 
 def private(pid: int) -> int | None:
     """Memory that this process alone holds, mapped files apart. It costs about 10 ms a resident GiB."""
-    rollup = procfs.table(f"/proc/{pid}/smaps_rollup")
+    rollup = procfs.table(f"/proc/{pid}/smaps_rollup", ["Private_Dirty", "Pss_Anon"])
     if "Private_Dirty" in rollup:
         # Each is an upper bound: the first has unshared /dev/shm pages, the second a share of the parent's.
         return min(rollup["Private_Dirty"], rollup.get("Pss_Anon", sys.maxsize))
@@ -66,7 +66,7 @@ def private(pid: int) -> int | None:
 
 def mapped_files(pid: int | None = None) -> int | None:
     """The resident pages of files on disk, which the system can drop at any time."""
-    return procfs.table(f"/proc/{pid or 'self'}/status").get("RssFile")
+    return procfs.table(f"/proc/{pid or 'self'}/status", ["RssFile"]).get("RssFile")
 
 
 def open_files(pid: int | None = None) -> int | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterable
 
@@ -42,13 +43,12 @@ def number(path: str) -> int | None:
         return None
 
 
-def table(path: str, lines: int = -1) -> dict[str, int]:
-    """The lines `name 12` and `Name: 12 kB`, the latter in bytes. `lines` reads only the first so many."""
-    found = {}
-    for line in text(path).split("\n", lines)[: lines if lines > 0 else None]:
-        words = line.split()
-        if len(words) > 1 and words[1].isdecimal():
-            found[words[0].rstrip(":")] = int(words[1]) * (1024 if words[-1] == "kB" else 1)
+def table(path: str, names: Iterable[str]) -> dict[str, int]:
+    """From the lines `name 12` and `Name: 12 kB`, the latter in bytes. A name with no line is left out."""
+    lines, found = f"\n{text(path)}", {}
+    for name in names:
+        if match := re.search(rf"\n{name}:?[ \t]+(\d+)( kB)?", lines):
+            found[name] = int(match[1]) * (1024 if match[2] else 1)
     return found
 
 

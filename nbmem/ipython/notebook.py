@@ -35,6 +35,8 @@ class Notebook(Front):
         super().__init__()
         self.shell = shell
         self.config = configured(shell.config)
+        self._settings = settings_of(self.config)  # a cell asks for them often
+        self.config.observe(self._configured)
         self.index = CellIndex(shell)
         self.repeats = Repeats()
         self.cache: CensusCache | None = None  # the last census, while no untracked code has run since
@@ -63,7 +65,10 @@ class Notebook(Front):
         return "sampler" in vars(self) and self.sampler.guarded
 
     def settings(self) -> Settings:
-        return settings_of(self.config)
+        return self._settings
+
+    def _configured(self, change: object) -> None:
+        self._settings = settings_of(self.config)
 
     def scope(self, filename: str | None = None) -> NotebookScope:
         return NotebookScope(self.shell, self.index, filename, self.earlier)

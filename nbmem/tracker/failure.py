@@ -11,6 +11,7 @@ from nbmem.introspect.files import is_users
 from nbmem.introspect.frames import traceback_entries
 from nbmem.records.evidence.evidence import Evidence
 from nbmem.records.public.finding import LoaderError
+from nbmem.records.public.host import Limits
 from nbmem.records.public.report import Failure, ReportData, Status
 from nbmem.scope import Scope
 from nbmem.torch_private.names import GET_DATA
@@ -87,9 +88,11 @@ def _was_loading(error: BaseException) -> bool:
 
 def with_machine(evidence: Evidence) -> Evidence:
     with shield("reading this machine's limits"):
-        from nbmem.host.limits import limits
+        from nbmem.host.limits import limits, memory
 
-        evidence = dataclasses.replace(evidence, limits=limits())
+        # The others take twice as long to read, and matter only to an error or to loaders.
+        whole = evidence.failure is not None or evidence.loaders or evidence.launches
+        evidence = dataclasses.replace(evidence, limits=limits() if whole else Limits(*memory()))
     with shield("reading the accelerators"):
         from nbmem.devices.registry import read
 

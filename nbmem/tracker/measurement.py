@@ -158,11 +158,14 @@ class Measurement:
         evidence = Evidence(
             memory=counted.evidence if counted else None,
             devices=counted.devices if counted else {},
-            running=self._with_streaks(running, counted),
+            running=running,
             loaders=probed.loaders if probed else (),
             launches=probed.launches if probed else (),
         )
         evidence = with_machine(with_failure(evidence, error, self._scope, self._sink))
+        if self.plan.streaks is not None and counted is not None:
+            with shield("comparing with earlier cells"):
+                evidence = self._with_streaks(evidence, running, self.plan.streaks, counted)
         with shield("the rules"):
             self._sink.record(self._sink.judge(evidence))
         plan = self.plan
@@ -196,13 +199,16 @@ class Measurement:
             report, timeline=annotated(timeline, report, probed.marks if probed else epochs)
         )
 
-    def _with_streaks(self, running: RunningEvidence, counted: TensorResult | None) -> RunningEvidence:
-        if self.plan.streaks is not None and counted is not None:
-            with shield("comparing with earlier cells"):
-                least = self._sink.settings.waste_bytes
-                lasting = self.plan.streaks.after_cell(self._scope, counted.rows, counted.growth, least)
-                return dataclasses.replace(running, growing=(*running.growing, *lasting))
-        return running
+    def _with_streaks(
+        self, evidence: Evidence, running: RunningEvidence, streaks: Streaks, counted: TensorResult
+    ) -> Evidence:
+        least, free = (
+            self._sink.settings.waste_bytes,
+            evidence.limits.memory_free if evidence.limits else None,
+        )
+        lasting = streaks.after_cell(self._scope, counted.rows, counted.growth, least, free)
+        running = dataclasses.replace(running, growing=(*running.growing, *lasting))
+        return dataclasses.replace(evidence, running=running)
 
     def _log(self, rows: tuple[TensorRow, ...]) -> StorageLog | None:
         if self._first_count is None or self._cache.latest is None:

@@ -43,7 +43,7 @@ def _share(pages: Pages) -> float:
 
 
 def _unshared() -> int | None:
-    table = procfs.table("/proc/self/smaps_rollup")
+    table = procfs.table("/proc/self/smaps_rollup", ["Private_Dirty", "Pss_Anon", "Anonymous"])
     if "Private_Dirty" not in table:
         return None
     return min(table["Private_Dirty"], table.get("Pss_Anon", sys.maxsize)) - table.get("Anonymous", 0)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import _thread
 import ctypes
 import functools
+import os
 import threading
 from collections.abc import Callable
 
@@ -57,7 +59,11 @@ PENDING_CODE = _PendingCall.__bool__.__code__  # every action runs under this
 
 
 class Heartbeat:
-    """Calls `beat` on a thread of its own, from `first_pause` seconds on, until `undo` closes."""
+    """Calls `beat` on a thread of its own, from `first_pause` seconds on, until `undo` closes.
+
+    Each tracked cell has one, so nothing waits for the thread to start or to end, as `threading` would.
+    That module does not know it, and `beat` must not ask for `threading.current_thread()`.
+    """
 
     def __init__(
         self,
@@ -73,13 +79,11 @@ class Heartbeat:
         self._running = threading.Lock()
         self._running.acquire()
         self._action, self._stopped = action, False
-        self._thread = threading.Thread(
-            target=self._run, args=(beat, first_pause), name="nbmem-heartbeat", daemon=True
-        )
+        self._beating, self._pid = threading.RLock(), os.getpid()
         undo.add(self._stop)
         if self._on_main:
             _PENDING_CALL.waiting = False
-        self._thread.start()
+        _thread.start_new_thread(self._run, (beat, first_pause))
 
     def _request_action(self) -> None:
         """Have `action` run on the cell's thread, if that is the main one."""
@@ -88,14 +92,17 @@ class Heartbeat:
 
     def _run(self, beat: Beat, pause: float) -> None:
         with shield("following the cell's allocations"):
-            while not (self._running.acquire(timeout=pause) or self._stopped):
-                pause = beat(self._request_action)
+            while not self._running.acquire(timeout=pause):
+                with self._beating:
+                    if self._stopped:
+                        return
+                    pause = beat(self._request_action)
 
     def _stop(self) -> None:
         self._stopped = True
         _PENDING_CALL.actions.pop(self._action, None)
         if self._running.locked():
             self._running.release()
-        if self._thread.is_alive():
-            self._thread.join()
-        _PENDING_CALL.actions.pop(self._action, None)  # its last beat may have asked once more
+        if os.getpid() == self._pid:  # in a forked child, a beat that had begun never ends
+            with self._beating:
+                _PENDING_CALL.actions.pop(self._action, None)  # its last beat may have asked once more

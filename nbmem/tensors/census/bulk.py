@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import itertools
 import operator
 import weakref
@@ -84,7 +85,7 @@ class BulkCounter:
         keys = set(map(id, refs))
         common = (tally.tensors.keys() & keys) | (tally.in_bulk.keys() & keys)
         if not common and len(keys) == len(refs):
-            yield column, self._add(self._add_run, column, torch_storages, role)
+            yield column, self._add(functools.partial(self._add_run, refs=refs), column, torch_storages, role)
             return
         if (distinct := column.distinct()) is not column:
             yield from self._by_storage(distinct, list(map(self._native.storage, distinct.values)), role)
@@ -118,8 +119,15 @@ class BulkCounter:
             self._follow(Results(tensors, column.paths(), name_of(*devices), sum(shown)))
         return True
 
-    def _add_run(self, column: Column, torch_storages: list[Any], role: Role) -> bool:
-        run, tally = self._run(column, torch_storages, role), self._tally
+    def _add_run(
+        self,
+        column: Column,
+        torch_storages: list[Any],
+        role: Role,
+        refs: list[weakref.ref[Any]] | None = None,
+    ) -> bool:
+        refs = refs or list(map(weakref.ref, torch_storages))
+        run, tally = self._run(column, torch_storages, refs, role), self._tally
         if run is None:
             return False
         if self._earlier is not None and run.whole:
@@ -133,10 +141,11 @@ class BulkCounter:
             self._follow(Results(column.values, paths, run.examples[0].device, shown))
         return True
 
-    def _run(self, column: Column, torch_storages: list[Any], role: Role) -> Run | None:
+    def _run(
+        self, column: Column, torch_storages: list[Any], refs: list[weakref.ref[Any]], role: Role
+    ) -> Run | None:
         """None unless all are on one device, none is in shared memory, and all or none are torch's own."""
         native, kind, tensors = self._native, self._native.torch.UntypedStorage, column.values
-        refs = list(map(weakref.ref, torch_storages))
         facts = _Facts(
             route=column.route(),
             role=role,

@@ -13,7 +13,7 @@ import sys
 
 from nbmem.introspect.objects import package_of
 from nbmem.records.evidence.memory import Origin
-from nbmem.scope import Scope
+from nbmem.scope import Hidden, Scope
 from nbmem.tensors.census import bulk, merging, orphans, scan, touched
 from nbmem.tensors.census import large_containers as large
 from nbmem.tensors.census.carry_over import CarryOver
@@ -39,11 +39,14 @@ def take(scope: Scope, effort: Effort = USUAL) -> Census:
     """Count now. A thorough census trusts none of the names that earlier ones settled."""
     earlier: Census = scope.earlier.latest or Census()
     with undisturbed():
-        counted = _Count(scope, earlier, effort, reuse=True).run()
-        counted = counted or _Count(scope, earlier, effort, reuse=False).run() or earlier
-        # Only now, since an estimate reads reference counts, which a walk raises.
+        named = scope.variables(), scope.hidden()
+        counted = _Count(scope, *named, earlier, effort, reuse=True).run()
+        counted = counted or _Count(scope, *named, earlier, effort, reuse=False).run() or earlier
+        roots = roots_of(*named)
+        del named
+        # Only now, since an estimate reads reference counts, which a walk and those tables raise.
         counted.objects = estimate(
-            roots_of(scope),
+            roots,
             earlier.objects,
             None if effort is THOROUGH else scope.names_since(earlier.moment),
             sizes_beside(counted),
@@ -65,10 +68,19 @@ def _has_array(census: Census, address: int) -> bool:
 
 
 class _Count:
-    def __init__(self, scope: Scope, earlier: Census, effort: Effort, *, reuse: bool) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        variables: dict[str, object],
+        hidden: list[Hidden],
+        earlier: Census,
+        effort: Effort,
+        *,
+        reuse: bool,
+    ) -> None:
         """With `reuse`, large containers that seem untouched are not read again."""
         self._earlier, self._effort = earlier, effort
-        self._variables, self._hidden = scope.variables(), scope.hidden()
+        self._variables, self._hidden = variables, hidden
         self._census = Census(
             loops=dict(earlier.loops), users_cycles=set(earlier.users_cycles), moment=scope.moment()
         )

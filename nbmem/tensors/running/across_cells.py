@@ -35,9 +35,9 @@ class Streaks:
         self._streaks: dict[tuple[str, str], _Streak] = {}  # by holder and device
 
     def after_cell(
-        self, scope: Scope, rows: Sequence[TensorRow], growth: Growth | None, least: int
+        self, scope: Scope, rows: Sequence[TensorRow], growth: Growth | None, least: int, free: int | None
     ) -> tuple[GrowingHolder, ...]:
-        """Only the variables that the cell has changed by some MiB are looked at."""
+        """Only the variables that the cell has changed by some MiB are looked at. `free` is the host's."""
         changed = [row.holder for row in rows if abs(row.bytes) >= MIB and not row.saved]
         roots = [row.group for row in rows if row.holder in changed and row.group]
         others = list(growth.variables) if growth else []
@@ -50,7 +50,7 @@ class Streaks:
                 name = holder.way.name
                 if holder.way.root.name in others or any(each.startswith(name) for each in changed):
                     found += [
-                        (holder.way.owner_name, _described(holder, device, streak, variables, scope))
+                        (holder.way.owner_name, _described(holder, device, streak, variables, scope, free))
                         for device in holder.size.by_device
                         if (streak := self._extended(holder, device)) and streak.cells >= _CELLS
                         if streak.bytes - streak.start >= least / 4
@@ -71,7 +71,7 @@ class Streaks:
 
 
 def _described(
-    holder: Holder, device: str, streak: _Streak, variables: dict[str, object], scope: Scope
+    holder: Holder, device: str, streak: _Streak, variables: dict[str, object], scope: Scope, free: int | None
 ) -> GrowingHolder | None:
     handling = source.handling(holder, [], scope, variables)
     if holder.length is None and not handling.concatenated:
@@ -81,7 +81,7 @@ def _described(
         function=None,
         bytes=streak.bytes,
         grown=streak.bytes - streak.start,
-        pace=Pace(device, room=Room().on(device)),
+        pace=Pace(device, room=free if device == "cpu" else Room().on(device)),
         handling=dataclasses.replace(handling, emptied=False),  # whatever could empty it has not
         estimated=holder.size.estimated,
         cells=streak.cells,

@@ -25,6 +25,7 @@ _LEAST_OF_MANY = KIB  # but a variable may have thousands of buffers or short co
 _WIDEST, _MOST_OPENED = 400, 3_000  # short containers and instances; any more of them are sampled
 _MOST_APART = 8  # long containers that get a sample each; the shorter ones share one
 _LEAST_BUDGET = 128
+_GLOBALS_OF = vars(types.ModuleType)["__dict__"].__get__  # past any hook of a lazy module
 
 
 class Piece(NamedTuple):
@@ -184,11 +185,10 @@ def _steps(place: Place, parts: Parts) -> Iterable[tuple[Any, object]]:
 def _in_code(value: Any, parts: Parts) -> Iterable[tuple[str, object]]:
     """What a function has closed over, and the data of the user's own classes and modules."""
     if objects.is_a(value, types.ModuleType):
-        members = objects.attributes(value)
-        return _data_among(members) if _is_users_module(members) else ()
+        return _data_among(objects.attributes(value)) if _is_users_module(value) else ()
     if objects.is_a(value, type):
         module = sys.modules.get(objects.package_of(value))
-        if objects.package_of(value) != "__main__" and not _is_users_module(objects.attributes(module)):
+        if objects.package_of(value) != "__main__" and not _is_users_module(module):
             return ()
         bases = [("", base) for base in objects.ancestry(value)[1:2]]
         return [*_data_among(dict(objects.own_members(value))), *bases]
@@ -197,8 +197,8 @@ def _in_code(value: Any, parts: Parts) -> Iterable[tuple[str, object]]:
     return objects.callable_parts(value)
 
 
-def _is_users_module(members: dict[str, object]) -> bool:
-    file = members.get("__file__")
+def _is_users_module(module: object) -> bool:
+    file = dict.get(_GLOBALS_OF(module), "__file__") if objects.is_a(module, types.ModuleType) else None
     return type(file) is str and is_users(file)
 
 

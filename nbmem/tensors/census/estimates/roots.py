@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from nbmem.introspect.global_names import ANY_GLOBAL
 from nbmem.records.evidence.memory import Origin
-from nbmem.scope import Scope
+from nbmem.scope import Hidden
 from nbmem.tensors.census.estimates import sizes
 from nbmem.tensors.census.estimates.pieces import Piece, Pieces, take_apart
 from nbmem.tensors.census.estimates.sizes import Sizes
@@ -56,11 +56,11 @@ class Estimates:
         return sums
 
 
-def roots_of(scope: Scope) -> dict[str, tuple[object, Origin]]:
+def roots_of(variables: dict[str, object], hidden: list[Hidden]) -> dict[str, tuple[object, Origin]]:
     """Variables first. A value that has several names comes under the first."""
-    roots: dict[str, tuple[object, Origin]] = {n: (v, "variable") for n, v in scope.variables().items()}
+    roots: dict[str, tuple[object, Origin]] = {n: (v, "variable") for n, v in variables.items()}
     named = {id(value) for value, _ in roots.values()}
-    for held in scope.hidden():
+    for held in hidden:
         if id(held.value) not in named:
             named.add(id(held.value))
             roots[held.name] = held.value, held.kind
