@@ -24,7 +24,7 @@ SWAPPED = "a storage changed its memory, and torch did not report the old memory
 # Unread, a recording grows without bound. Each read costs milliseconds, so they come as seldom as
 # the rate of events allows.
 _FIRST_PAUSE, _PAUSE_FOR_SIZES, _LONGEST_PAUSE = 0.02, 0.1, 0.25  # seconds
-_EVENTS_PER_READ = 2_000  # with addresses
+_EVENTS_PER_READ, _SIZES_PER_READ = 2_000, 5_000  # with addresses, and without
 # Events with addresses are slow to read, so they are paid for from a credit that grows with time.
 # While the peak still rises, it may be overdrawn.
 _CREDIT, _CREDIT_PER_SECOND, _MOST_CREDIT, _OVERDRAFT = 3_000, 2_000, 10_000, 12_000
@@ -50,7 +50,8 @@ class CpuSource:
         self._giving_way, self._gap = False, None if self._profiler.may_start() else Gap(OWN_PROFILER)
         self._credit, self._pause, self._peak_before = float(_CREDIT), _FIRST_PAUSE, 0
         self._read_at = self._due = time.perf_counter()
-        self._addresses_wanted = True
+        self._pause_for_sizes, self._addresses_wanted = _PAUSE_FOR_SIZES, True
+        self.repeating = False  # the recorder sets it while steps repeat those that were traced
         older = sorted(older, key=_BYTES, reverse=True)
         count = _MOST_LISTED if self._table.found and self._profiler.may_start() else 0
         listed, unlisted = older[:count], older[count:]
@@ -70,7 +71,10 @@ class CpuSource:
         return False
 
     def due(self) -> bool:
-        return time.perf_counter() >= self._due
+        return self.due_in() <= 0
+
+    def due_in(self) -> float:
+        return self._due - time.perf_counter()
 
     def due_at_statement(self) -> bool:
         """For one in no loop, where a stretch with addresses is worth starting whatever the credit."""
@@ -120,19 +124,34 @@ class CpuSource:
         elapsed, self._read_at = now - self._read_at, now
         self._credit = min(_MOST_CREDIT, self._credit + elapsed * _CREDIT_PER_SECOND)
         rising, self._peak_before = peak > 1.01 * self._peak_before, peak
+        each = elapsed / max(1, len(recording.sizes))
         if recording.addresses is None:
+            longest = min(2 * self._pause_for_sizes, _LONGEST_PAUSE) if self.repeating else 0
+            self._pause_for_sizes = max(_PAUSE_FOR_SIZES, min(each * _SIZES_PER_READ, longest))
             self._addresses_wanted |= rising and self._credit >= _CREDIT
             return
         self._credit -= len(recording.sizes)
-        fitting = elapsed * _EVENTS_PER_READ / max(1, len(recording.sizes))
-        self._pause = max(_FIRST_PAUSE, min(fitting, 2 * self._pause, _LONGEST_PAUSE))
-        self._addresses_wanted |= self._credit > (-_OVERDRAFT if rising else 0)
+        if self.repeating and _levels_off(recording.sizes):
+            affordable = self._credit
+        else:
+            affordable = self._credit + _OVERDRAFT * rising
+        events = min(_EVENTS_PER_READ, affordable) if self.repeating else _EVENTS_PER_READ
+        self._pause = max(_FIRST_PAUSE, min(each * events, 2 * self._pause, _LONGEST_PAUSE))
+        self._addresses_wanted |= affordable > 0
 
     def _restart(self) -> None:
         wanted, self._addresses_wanted = self._addresses_wanted, False
         if not self._profiler.running and self._profiler.may_start():
             self._profiler.start(addresses=wanted)
-        self._due = time.perf_counter() + (self._pause if self._profiler.with_addresses else _PAUSE_FOR_SIZES)
+        self._due = time.perf_counter() + (
+            self._pause if self._profiler.with_addresses else self._pause_for_sizes
+        )
+
+
+def _levels_off(sizes: Sequence[int]) -> bool:
+    """Whether the last half of these events reaches no higher than the first."""
+    levels, half = list(itertools.accumulate(sizes, initial=0)), len(sizes) // 2 + 1
+    return max(levels[half:], default=0) <= max(levels[:half])
 
 
 class _Watcher(weakref.ref[Any]):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import time
+import operator
 from collections.abc import Callable
+from time import perf_counter_ns
 
 Stamp = tuple[int, int | None]  # perf_counter_ns, line
 _STAMPS = 5_000  # between two drains; code that runs more lines than that is sampled instead
@@ -22,10 +23,10 @@ class LineLog:
         self._left = 0
 
     def mark(self, line: int | None) -> None:
-        self._stamps.append((time.perf_counter_ns(), line))
+        self._stamps.append((perf_counter_ns(), line))
         self._left -= 1
         if self._left <= 0:
-            self.on, self.stopped = False, time.perf_counter_ns()
+            self.on, self.stopped = False, perf_counter_ns()
 
     def enter(self, line: int) -> None:
         """Mark a statement that is in no loop."""
@@ -44,4 +45,4 @@ class LineLog:
     def take(self, *, go_on: bool) -> list[Stamp]:
         stamps, self._stamps = self._stamps, []
         self.on, self._left = go_on, _STAMPS
-        return sorted(stamps, key=lambda stamp: stamp[0])
+        return sorted(stamps, key=operator.itemgetter(0))

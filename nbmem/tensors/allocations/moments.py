@@ -12,7 +12,7 @@ from nbmem.tensors.allocations.lines import Stamp
 from nbmem.tensors.allocations.phases import PhaseLog
 from nbmem.tensors.allocations.places import Label, Place
 
-_TIME = operator.itemgetter(0)
+_TIME, _LINE = operator.itemgetter(0), operator.itemgetter(1)
 
 
 class Moments:
@@ -29,10 +29,11 @@ class Moments:
         return len(self._times) + len(self.phases) + len(self.places)
 
     def add_lines(self, stamps: list[Stamp]) -> None:
-        for moment, line in stamps:
-            if line != self._lines[-1]:
-                self._times.append(max(moment, self._times[-1]))
-                self._lines.append(line)
+        """They are in order, and may begin before the last of the earlier ones."""
+        times, latest = list(map(_TIME, stamps)), self._times[-1]
+        early = bisect.bisect(times, latest)
+        self._lines += map(_LINE, stamps)
+        self._times += [latest] * early + times[early:]
 
     def add_labels(self, labels: list[Label]) -> None:
         """They hold now."""

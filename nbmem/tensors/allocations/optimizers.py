@@ -12,6 +12,8 @@ from nbmem.faults import tolerate
 from nbmem.introspect import objects
 from nbmem.introspect.walker import walk
 from nbmem.tensors.allocations.ledger import Ledger
+from nbmem.tensors.allocations.phases import PhaseLog
+from nbmem.tensors.allocations.places import CallSite, UsersCode
 from nbmem.torch_private import calls
 from nbmem.torch_private.compiler import never_compile, uncompiled
 from nbmem.torch_private.tensors import native
@@ -24,18 +26,24 @@ Places = dict[str, list[tuple[int, int]]]  # by device: address, size
 
 
 class Optimizers:
-    """Calls `stepping()` before each step of any optimizer, and `stepped(optimizer, first)` after it."""
+    """Announces each step of any optimizer to `phases`, and then calls `stepped(optimizer, first)`."""
 
     def __init__(
-        self, torch: Any, stepping: calls.Notice, stepped: Callable[[Any, bool], None], undo: Cleanup
+        self,
+        torch: Any,
+        phases: PhaseLog,
+        code: UsersCode,
+        stepped: Callable[[Any, bool], None],
+        undo: Cleanup,
     ) -> None:
         self._torch, self._searches = torch, _MOST_SEARCHES
         seen: set[tuple[int, int]] = set()
-        is_compiling = torch.compiler.is_dynamo_compiling
+        is_compiling, call = torch.compiler.is_dynamo_compiling, CallSite(code)
 
         def hook(optimizer: Any, arguments: object, options: object) -> None:
             __tracebackhide__ = True
             if not is_compiling():
+                phases.optimizer_ended()
                 # A later optimizer can reuse an earlier one's id, but hardly its state's too.
                 key = id(optimizer), id(vars(optimizer).get("state"))
                 if key in seen or len(seen) >= _MOST_TAGGED:
@@ -48,7 +56,7 @@ class Optimizers:
         def early_hook(optimizer: object, arguments: object, options: object) -> None:
             __tracebackhide__ = True
             if not is_compiling():
-                stepping()
+                phases.optimizer_began(call.now())
 
         for function in (hook, early_hook):
             never_compile(torch, function.__code__, nor_its_calls=True)

@@ -4,106 +4,118 @@ from __future__ import annotations
 
 import bisect
 import operator
-import threading
-import time
-from dataclasses import dataclass
+from time import perf_counter_ns
+from typing import Any
 
 from nbmem.tensors.allocations.places import Place
 
-_TIME = operator.attrgetter("time")
+# A row is a span's time, phase, step and place. It is a bare list, which is the quickest thing to make.
+# Its step is in a list too, shared by all the spans that would move to the next step together.
+_Row = list[Any]
+_TIME = operator.itemgetter(0)
 
 
-@dataclass(slots=True, eq=False)
 class Span:
     """Lasts until the next one. `phase` and `step` can change until the next backward pass has begun."""
 
-    time: int  # perf_counter_ns
-    phase: str | None
-    step: int
-    place: Place | None = None  # the user's call of `backward()` or `step()`
+    __slots__ = ("_row", "time")
+
+    def __init__(self, row: _Row) -> None:
+        self._row = row
+        self.time: int = row[0]  # perf_counter_ns
+
+    @property
+    def phase(self) -> str | None:
+        phase: str | None = self._row[1]
+        return phase
+
+    @property
+    def step(self) -> int:
+        step: int = self._row[2][0]
+        return step
+
+    @property
+    def place(self) -> Place | None:
+        """The user's call of `backward()` or `step()`."""
+        place: Place | None = self._row[3]
+        return place
 
 
 class PhaseLog:
     """A step is one backward pass, all that leads up to it, and the optimizers' steps that follow it.
 
     Backward passes and optimizers are always announced, from any thread. Forward is announced only while
-    the tracer is on. Each announcement runs with the processor's caches cold, and so makes few calls.
+    the tracer is on. Each announcement runs with the processor's caches cold, so every bytecode in it
+    slows a fast loop.
     """
 
     def __init__(self) -> None:
         self.step = 0
-        self._spans = [Span(0, None, 0)]
-        self._leading = self._spans[:]  # the latest, which belong to the next step if there is one
+        self._latest = [0]  # the step of the latest spans, which move to the next step if there is one
+        self._rows: list[_Row] = [[0, None, self._latest, None]]
         self._done = False  # whether this step has had its backward pass or its optimizer
         self._optimizer: Place | None = None  # the call that is running; it may run a closure
-        self._depth: dict[int, int] = {}  # of the backward passes that each thread is in
+        self._passes: list[Place] = []  # the backward passes that are running, on any thread
 
     def __len__(self) -> int:
-        return len(self._spans)
+        return len(self._rows)
 
     @property
     def in_backward(self) -> bool:
-        return bool(self._depth)
+        return bool(self._passes)
 
     @property
     def last_change(self) -> int:
-        return self._spans[-1].time
+        moment: int = self._rows[-1][0]
+        return moment
 
     def forward_began(self, *, anew: bool = False) -> None:
         """An outermost module was called. `anew` says that the last forward pass will have no backward."""
-        if self._depth or (self._spans[-1].phase == "forward" and not anew):
+        if self._passes or (self._rows[-1][1] == "forward" and not anew):
             return
         if anew:
-            self._leading, self._done = [], True
-        self._begin_step()
-        self._spans.append(Span(time.perf_counter_ns(), "forward", self.step))
+            self._latest = [self.step]
+        if anew or self._done:
+            self.step = self._latest[0] = self.step + 1
+            self._done = False
+        self._rows.append([perf_counter_ns(), "forward", self._latest, None])
 
     def backward_began(self, place: Place) -> None:
-        thread, depth, spans = threading.get_ident(), self._depth, self._spans
-        if depth:
-            depth[thread] = depth.get(thread, 0) + 1
-            return
-        depth[thread] = 1
-        self._begin_step()
-        if spans[-1].phase == "optimizer":  # that was its closure's forward pass
-            spans[-1].phase = spans[-1].place = None
-        spans.append(Span(time.perf_counter_ns(), "backward", self.step, place))
+        if not self._passes:
+            if self._done:
+                self.step = self._latest[0] = self.step + 1
+                self._done = False
+            if self._optimizer and (last := self._rows[-1])[1] == "optimizer":
+                last[1] = last[3] = None  # that was its closure's forward pass
+            self._rows.append([perf_counter_ns(), "backward", self._latest, place])
+        self._passes.append(place)
 
     def backward_ended(self) -> None:
-        thread = threading.get_ident()
-        if depth := self._depth.pop(thread, 1) - 1:
-            self._depth[thread] = depth
-        if not self._depth and self._spans[-1].phase == "backward":
-            span = Span(time.perf_counter_ns(), self._optimizer and "optimizer", self.step, self._optimizer)
-            self._spans.append(span)
-            self._leading, self._done = [span], True
+        del self._passes[-1:]  # an interrupt may have kept its beginning from being announced
+        if not self._passes and self._rows[-1][1] == "backward":
+            self._latest, self._done, optimizer = [self.step], True, self._optimizer
+            self._rows.append([perf_counter_ns(), optimizer and "optimizer", self._latest, optimizer])
 
     def optimizer_began(self, place: Place) -> None:
-        if not self._depth:  # one that steps in a gradient's hook is a part of backward
-            self._optimizer, span = place, Span(time.perf_counter_ns(), "optimizer", self.step, place)
-            self._spans.append(span)
-            self._leading = [*self._leading[-8:], span]
+        if not self._passes:  # one that steps in a gradient's hook is a part of backward
+            self._optimizer = place
+            self._rows.append([perf_counter_ns(), "optimizer", self._latest, place])
 
     def optimizer_ended(self) -> None:
-        if not self._depth:
-            self._spans[-1].phase = "optimizer"  # also what an outer one did after the one that it wraps
-            self._optimizer, span = None, Span(time.perf_counter_ns(), None, self.step)
-            self._spans.append(span)
-            self._leading, self._done = [span], True
-
-    def _begin_step(self) -> None:
-        if self._done:
-            self.step, self._done = self.step + 1, False
-            for span in self._leading:
-                span.step = self.step
+        if not self._passes:
+            self._rows[-1][1] = "optimizer"  # also what an outer one did after the one that it wraps
+            self._latest, self._done, self._optimizer = [self.step], True, None
+            self._rows.append([perf_counter_ns(), None, self._latest, None])
 
     def at(self, moment: int) -> Span:
-        return self._spans[max(0, bisect.bisect(self._spans, moment, key=_TIME) - 1)]
+        return Span(self._rows[max(0, self._count(moment) - 1)])
 
     def between(self, after: int, until: int) -> list[Span]:
         """Those that began then."""
-        spans = self._spans
-        return spans[bisect.bisect(spans, after, key=_TIME) : bisect.bisect(spans, until, key=_TIME)]
+        return list(map(Span, self._rows[self._count(after) : self._count(until)]))
 
     def forget_before(self, moment: int) -> None:
-        del self._spans[: max(0, bisect.bisect(self._spans, moment, key=_TIME) - 1)]
+        del self._rows[: max(0, self._count(moment) - 1)]
+
+    def _count(self, until: int) -> int:
+        return bisect.bisect(self._rows, until, key=_TIME)

@@ -42,7 +42,7 @@ from nbmem.units import MIB
 NO_PROFILER = "this torch lacks the calls that report allocations"
 OTHER_IMPORTER = "another thread imported torch"
 INTERRUPTED = "some allocations could not be read"
-_BEAT, _BEAT_FOR_LINES = 0.02, 0.002  # seconds
+_BEAT, _BEAT_FOR_LINES, _LONGEST_BEAT = 0.02, 0.002, 0.1  # seconds
 _MANY_MOMENTS = 20_000
 _CLEARLY_HIGHER = 1.05
 
@@ -69,7 +69,7 @@ class Recorder:
         self._older_parts = before.sums
         self._lines, self._moments = lines or LineLog(), Moments()
         self._has_markers, self.code = lines is not None, UsersCode(scope)
-        self._backward_call, self._step_call = CallSite(self.code), CallSite(self.code)
+        self._backward_call = CallSite(self.code)
         self._phases = self._moments.phases
         self._tracer: Tracer | None = None
         self.model: ModelWatch | None = None
@@ -107,7 +107,7 @@ class Recorder:
         with undisturbed():
             self._read_at = dict.fromkeys(self._open_sources(torch, here), now)
         calls.on_backward(torch, undo, self._backward_began, self._backward_ended)
-        self._optimizers = Optimizers(torch, self._stepping, self._stepped, undo)
+        self._optimizers = Optimizers(torch, self._phases, self.code, self._stepped, undo)
         self._read([source for source in self._read_at if source is not self._cpu])
         self._lines.entered = self._entered
         Heartbeat(self._beat, self._read_due, undo, first_pause=_BEAT_FOR_LINES, on_cells_thread=here)
@@ -196,9 +196,18 @@ class Recorder:
         tracer = self._tracer
         if any(source.due() for source in self._read_at) or (tracer is not None and tracer.is_missed(now)):
             request_read()
-        return _BEAT if lines.on else _BEAT_FOR_LINES
+        return self._pause() if lines.on else _BEAT_FOR_LINES
+
+    def _pause(self) -> float:
+        """Each beat takes the GIL from the cell, and a steady loop on the CPU needs one only for a read."""
+        cpu, sampled = self._cpu, self._sampled
+        if cpu is None or sampled is None or sampled.in_use or len(self.ledgers) > 1 or not cpu.repeating:
+            return _BEAT
+        return min(_LONGEST_BEAT, left) if (left := cpu.due_in()) > 0 else _BEAT
 
     def _read_due(self) -> None:
+        if self._cpu is not None:
+            self._cpu.repeating = self._tracer is not None and self._tracer.repeating
         crowded = len(self._moments) > _MANY_MOMENTS
         self._read([source for source in self._read_at if crowded or source.due()])
         if (tracer := self._tracer) is not None:
@@ -258,11 +267,7 @@ class Recorder:
         """And on the cell's thread."""
         return threading.get_ident() == self._thread and not self._phases.in_backward
 
-    def _stepping(self) -> None:
-        self._phases.optimizer_began(self._step_call.now())
-
     def _stepped(self, optimizer: Any, first: bool) -> None:
-        self._phases.optimizer_ended()
         if first:
             self.first_step = self.first_step or time.perf_counter_ns()
             self._read(list(self._read_at), then=lambda: self._optimizers.tag(optimizer, self.ledgers))

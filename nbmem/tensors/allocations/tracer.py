@@ -89,6 +89,11 @@ class Tracer:
     def active(self) -> bool:
         return self.resting_since is None
 
+    @property
+    def repeating(self) -> bool:
+        """Whether it rests because the steps repeat."""
+        return self._repeating is not None
+
     def close(self) -> None:
         if not self._closed and hasattr(self, "_switch"):
             self._closed = True

@@ -1,0 +1,73 @@
+"""A loop whose steps repeat is read more cheaply, and loses nothing that matters by it."""
+
+import sys
+
+import pytest
+
+from nbmem.tensors.allocations import cpu as cpu_source
+from nbmem.torch_private import profiler
+from tests.support.cells import MIB, fresh_cells
+
+cells = pytest.fixture(fresh_cells)
+pytestmark = pytest.mark.skipif(
+    sys.version_info < (3, 11) or sys.gettrace() is not None, reason="only the tracer tells that steps repeat"
+)
+LOOP = """
+    net = nn.Linear(8, 8)
+    sgd = torch.optim.SGD(net.parameters(), lr=0)
+    def fit(until, each=lambda: None):
+        while not until():
+            sgd.zero_grad()
+            net(torch.ones(8)).sum().backward()
+            sgd.step()
+            each()
+"""
+
+
+@pytest.fixture
+def reads(cells, monkeypatch):
+    """Whether each read had addresses, and its number of events."""
+    found, stop = [], profiler.Profiler.stop
+
+    def noted(self):
+        recording = stop(self)
+        found.append((self.with_addresses, len(recording.sizes)))
+        return recording
+
+    monkeypatch.setattr(profiler.Profiler, "stop", noted)
+    cells.run(LOOP)
+    cells.names["sizes_read"] = lambda: sum(not addresses for addresses, _ in found)
+    return found
+
+
+def test_a_late_peak_in_the_optimizers_step_is_exact_and_has_its_phase(cells, reads):
+    cells.run("""
+        def spike(*arguments):
+            if sizes_read() >= 3:
+                done.append(torch.empty(MIB).numel())
+        done = []
+        sgd.register_step_post_hook(spike)
+    """)
+
+    cpu = cells.track("fit(lambda: done)", detail=True).devices["cpu"]
+
+    assert (round((cpu.peak - cpu.before) / MIB, 2), cpu.peak_exact) == (4, True)
+    assert cpu.phases["optimizer"].peak == cpu.peak
+
+
+def test_a_loop_that_grows_keeps_its_addresses_for_longer(cells, reads, monkeypatch):
+    monkeypatch.setattr(cpu_source, "_CREDIT_PER_SECOND", 0)
+
+    cells.track("kept = []\nfit(sizes_read, lambda: kept.append(torch.empty(1000)))", detail=True)
+
+    if not reads[0][0]:
+        pytest.skip("there are no addresses beside a GPU's driver")
+    assert sum(count for addresses, count in reads if addresses) >= cpu_source._OVERDRAFT
+
+
+@pytest.mark.parametrize(
+    ("sizes", "level"),
+    [([], True), ([8, -8] * 5, True), ([9, -9, 8, -8], True), ([8, -8, 9, -9], False), ([8, -7] * 5, False)],
+)
+def test_whether_events_level_off(sizes, level):
+    assert cpu_source._levels_off(sizes) is level
