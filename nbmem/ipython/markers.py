@@ -70,8 +70,9 @@ class Markers(ast.NodeTransformer):
                 if body and name == "body" and isinstance(part, _LOOPS):
                     # Straight after an `if`, the jump back would have no line, and IPython cannot
                     # format an interrupt that lands on it.
-                    ending = [self._marker(part, repeated=True), _placed(ast.Pass(), part.lineno)]
-                    setattr(part, name, [*self._marked(body, part), *ending])
+                    jump = _placed(ast.Pass(), part.lineno)
+                    header = [] if _only_counts(part) else [self._marker(part, repeated=True)]
+                    setattr(part, name, [*self._marked(body, part), *header, jump])
                 elif body:
                     setattr(part, name, self._marked(body, loop))
 
@@ -80,6 +81,14 @@ class Markers(ast.NodeTransformer):
         # An `if` has no value, so IPython never takes a marker for something to display.
         code = f"if {log}.on: {log}.mark({line})" if repeated else f"if {log}.enter({line}): pass"
         return _placed(ast.parse(code).body[0], place.lineno)
+
+
+def _only_counts(loop: ast.stmt) -> bool:
+    """After its first round, the header of a loop over `range(...)` makes no tensor, and needs no marker."""
+    match loop:
+        case ast.For(target=ast.Name(), iter=ast.Call(func=ast.Name(id="range"))):
+            return True
+    return False
 
 
 def _must_come_first(statement: ast.stmt) -> bool:

@@ -172,3 +172,18 @@ def test_a_value_whose_type_python_has_not_set_up_yet_is_counted_past(k):
     k.run("%%memtrack\nkept = [getattr((lambda: 0).__code__, 'co_positions', list)(), torch.ones(2**20)]")
 
     assert [(row["holder"], row["bytes"]) for row in k.report()["tensors"]] == [("kept[1]", 2**22)]
+
+
+@pytest.mark.parametrize(
+    ("header", "body", "line"),
+    [
+        ("for n in range(4):", "torch.ones(n * 2**20)", 3),
+        ("for n in range(len(torch.ones(2**22)) >> 20):", "torch.ones(n)", 2),
+        ("for n in map(torch.ones, [1, 2, 2**22]):", "n = None", 2),
+    ],
+    ids=["the body", "the arguments of range", "a later round of the header"],
+)
+def test_a_peak_in_a_loop_has_its_line(k, header, body, line):
+    k.run(f"%%memtrack\n{header}\n    {body}")
+
+    assert k.report()["devices"]["cpu"]["peak_line"] == line
