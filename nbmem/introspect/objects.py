@@ -24,6 +24,7 @@ SEQUENCES: tuple[Any, ...] = (list, tuple, collections.deque, set, frozenset)
 
 # Read through `type`'s own descriptors, since a metaclass can override these names.
 _ANCESTRY, _MEMBERS, _MODULE = (vars(type)[name].__get__ for name in ("__mro__", "__dict__", "__module__"))
+_GLOBALS = vars(types.ModuleType)["__dict__"].__get__  # any other way to them would make a lazy module load
 
 
 def ancestry(kind: type) -> tuple[type, ...]:
@@ -45,6 +46,14 @@ def is_instance(value: object, module: str, name: str) -> bool:
     """Whether `value` is a `module.name`. Nothing can be, if that module was never imported."""
     kind = getattr(sys.modules.get(module), name, None)
     return kind is not None and issubclass(type(value), kind)
+
+
+def file_of(module: object) -> str | None:
+    """A module's `__file__`. None if it has none, or is no module."""
+    # On Python 3.10, a module that was never initialised has None for its globals.
+    members = _GLOBALS(module) if is_a(module, types.ModuleType) else None
+    file = None if members is None else dict.get(members, "__file__")
+    return file if type(file) is str else None
 
 
 def package_of(kind: type) -> str:

@@ -6,14 +6,12 @@ import linecache
 import os
 import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
 
 from nbmem.introspect.files import is_users
-from nbmem.introspect.objects import is_a
+from nbmem.introspect.objects import file_of
 from nbmem.records.public.report import PLACE, ReportData
 
 _MOST, _LONGEST = 60, 200
-_NAMESPACE = vars(ModuleType)["__dict__"].__get__  # any other way to it would make a lazy module load
 
 
 def cited_lines(report: ReportData, cell_source: Callable[[int], str]) -> dict[str, str]:
@@ -44,9 +42,8 @@ def _files(names: set[str]) -> dict[str, set[str]]:
     """The user's own files of these names: those that are imported, or whose lines Python has read."""
     files: dict[str, set[str]] = {name: set() for name in names}
     if names:
-        modules = [module for module in list(sys.modules.values()) if is_a(module, ModuleType)]
         endings = tuple(names)
-        for path in [*(_NAMESPACE(module).get("__file__") for module in modules), *list(linecache.cache)]:
+        for path in [*map(file_of, list(sys.modules.values())), *list(linecache.cache)]:
             if type(path) is str and path.endswith(endings) and is_users(path):
                 files.get(os.path.basename(path), set()).add(path)
     # A script that `%run` ran is in neither place.

@@ -64,3 +64,16 @@ def test_paths_through_modules_with_odd_member_names_evaluate():
 
     assert {id(tensor) for tensor in [*model.parameters(), *model.buffers()]} <= set(map(id, found.values()))
     assert all(eval(path, {"model": model}) is value for path, value in found.items())
+
+
+def test_a_modules_file_is_read_without_running_its_code():
+    class Lazy(types.ModuleType):
+        def __getattribute__(self, name):
+            raise AssertionError(name)
+
+    lazy = Lazy("lazy")
+    lazy.__file__ = "lazy.py"
+    without = [types.ModuleType("empty"), types.ModuleType.__new__(types.ModuleType), None]
+
+    assert objects.file_of(lazy) == "lazy.py"
+    assert list(map(objects.file_of, without)) == [None] * 3

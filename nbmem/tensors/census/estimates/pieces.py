@@ -25,7 +25,6 @@ _LEAST_OF_MANY = KIB  # but a variable may have thousands of buffers or short co
 _WIDEST, _MOST_OPENED = 400, 3_000  # short containers and instances; any more of them are sampled
 _MOST_APART = 8  # long containers that get a sample each; the shorter ones share one
 _LEAST_BUDGET = 128
-_GLOBALS_OF = vars(types.ModuleType)["__dict__"].__get__  # past any hook of a lazy module
 
 
 class Piece(NamedTuple):
@@ -198,8 +197,8 @@ def _in_code(value: Any, parts: Parts) -> Iterable[tuple[str, object]]:
 
 
 def _is_users_module(module: object) -> bool:
-    file = dict.get(_GLOBALS_OF(module), "__file__") if objects.is_a(module, types.ModuleType) else None
-    return type(file) is str and is_users(file)
+    file = objects.file_of(module)
+    return file is not None and is_users(file)
 
 
 def _data_among(members: dict[str, object]) -> list[tuple[str, object]]:
