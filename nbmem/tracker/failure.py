@@ -90,7 +90,7 @@ def with_machine(evidence: Evidence) -> Evidence:
     with shield("reading this machine's limits"):
         from nbmem.host.limits import limits, memory
 
-        # The others take twice as long to read, and matter only to an error or to loaders.
+        # The limits on files, cores and so on are slow to read, and matter only to an error or to loaders.
         whole = evidence.failure is not None or evidence.loaders or evidence.launches
         evidence = dataclasses.replace(evidence, limits=limits() if whole else Limits(*memory()))
     with shield("reading the accelerators"):

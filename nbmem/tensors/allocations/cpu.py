@@ -124,19 +124,18 @@ class CpuSource:
         elapsed, self._read_at = now - self._read_at, now
         self._credit = min(_MOST_CREDIT, self._credit + elapsed * _CREDIT_PER_SECOND)
         rising, self._peak_before = peak > 1.01 * self._peak_before, peak
-        each = elapsed / max(1, len(recording.sizes))
+        per_event = elapsed / max(1, len(recording.sizes))
         if recording.addresses is None:
             longest = min(2 * self._pause_for_sizes, _LONGEST_PAUSE) if self.repeating else 0
-            self._pause_for_sizes = max(_PAUSE_FOR_SIZES, min(each * _SIZES_PER_READ, longest))
+            self._pause_for_sizes = max(_PAUSE_FOR_SIZES, min(per_event * _SIZES_PER_READ, longest))
             self._addresses_wanted |= rising and self._credit >= _CREDIT
             return
         self._credit -= len(recording.sizes)
-        if self.repeating and _levels_off(recording.sizes):
-            affordable = self._credit
-        else:
-            affordable = self._credit + _OVERDRAFT * rising
+        # `rising` is about the stretch before this one, so it is still true just after a loop has settled.
+        may_overdraw = rising and not (self.repeating and _levels_off(recording.sizes))
+        affordable = self._credit + _OVERDRAFT * may_overdraw
         events = min(_EVENTS_PER_READ, affordable) if self.repeating else _EVENTS_PER_READ
-        self._pause = max(_FIRST_PAUSE, min(each * events, 2 * self._pause, _LONGEST_PAUSE))
+        self._pause = max(_FIRST_PAUSE, min(per_event * events, 2 * self._pause, _LONGEST_PAUSE))
         self._addresses_wanted |= affordable > 0
 
     def _restart(self) -> None:
