@@ -36,7 +36,7 @@ def resnet() -> Iterator[Figure]:
         }
         timers = {name: functools.partial(seconds, running, cell) for name, cell in cells.items()}
         timers[_BELOW] = functools.partial(_below_an_earlier_peak, running, loop)
-        times = interleaved({"`%memtrack on`": functools.partial(tracked, running, loop), **timers}, 7)
+        times = interleaved({"`%memtrack on`": lambda: tracked(seconds, running, loop), **timers}, 7)
     figures = slowdowns(f"ResNet-18, {size}", times)
     budgets = {"`%memtrack on`": 1.05, "`%%memtrack`": min(1.5, statistics.median(figures[_HISTORY].values))}
     for name, figure in figures.items():

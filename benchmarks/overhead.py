@@ -8,11 +8,14 @@ import functools
 import statistics
 import textwrap
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-from benchmarks import workloads
+from benchmarks import even_speed, workloads
+from benchmarks.even_speed import Timing
 from benchmarks.harness import LOAD, Figure, interleaved, kernel, ratios, seconds
 from tests.support.kernel import Kernel
 
+T = TypeVar("T")
 EXPERIMENT = "from ipyexperiments import IPyExperimentsCPU\nexperiment = IPyExperimentsCPU()"
 _MEMRAY = "`%%memray_flamegraph`"
 # Loops are sized by time, or a report's fixed cost would weigh more on a faster machine.
@@ -68,10 +71,10 @@ def fixed() -> Iterator[Figure]:
             yield Figure(f"`%%memtrack`'s fixed cost, beside a model: {what}", added, " s", 0.1)
 
 
-def tracked(running: Kernel, cell: str) -> float:
+def tracked(timer: Callable[[Kernel, str], T], running: Kernel, cell: str) -> T:
     running.run("%memtrack on")
     running.run("pass")  # takes the first census, which later cells inherit
-    took = seconds(running, cell)
+    took = timer(running, cell)
     running.run("%memtrack off")
     return took
 
@@ -92,9 +95,10 @@ def loop_lasting(running: Kernel, lasting: float) -> tuple[str, str]:
     return workloads.loop(steps), f"{steps:,} steps of {1000 * took / count:.3g} ms"
 
 
-@contextlib.contextmanager
-def _contenders(setup: str, lasting: float) -> Iterator[tuple[Kernel, str, dict[str, Callable[[], float]]]]:
-    """The close ones share a kernel, as two kernels differ by more than the budgets allow."""
+def _loops(
+    what: str, setup: str, timer: Callable[[Kernel, str], Timing], lasting: float, rounds: int
+) -> tuple[dict[str, Figure], dict[str, Figure]]:
+    """By the clock, and at even speed. They share a kernel, as two differ by more than the budgets allow."""
     recording = "with memray.Tracker(destination=memray.FileDestination('out.bin', overwrite=True)):\n"
     with kernel(setup, LOAD, "import memray\n%load_ext memray") as shared:
         loop, size = loop_lasting(shared, lasting)
@@ -104,8 +108,12 @@ def _contenders(setup: str, lasting: float) -> Iterator[tuple[Kernel, str, dict[
             _MEMRAY: f"%%memray_flamegraph\n{loop}",
             "memray, with no report": recording + textwrap.indent(loop, "    "),
         }
-        timers = {name: functools.partial(seconds, shared, cell) for name, cell in cells.items()}
-        yield shared, size, {"`%memtrack on`": functools.partial(tracked, shared, loop), **timers}
+        timers = {name: functools.partial(timer, shared, cell) for name, cell in cells.items()}
+        runs = interleaved({"`%memtrack on`": lambda: tracked(timer, shared, loop), **timers}, rounds)
+    clocked = {name: [timing.clocked for timing in timings] for name, timings in runs.items()}
+    evened = {name: [timing.evened for timing in timings] for name, timings in runs.items()}
+    what = f"{what}, {size}"
+    return slowdowns(f"{what}, by the clock", clocked), slowdowns(f"{what}, at even speed", evened)
 
 
 def _budgeted(figures: dict[str, Figure], always_on: float, detailed: float) -> Iterator[Figure]:
@@ -118,17 +126,7 @@ def _budgeted(figures: dict[str, Figure], always_on: float, detailed: float) -> 
 
 
 def _real(lasting: float, rounds: int) -> tuple[dict[str, Figure], dict[str, Figure]]:
-    """By the clock, and with the machine's changes of speed taken out."""
-    with _contenders(workloads.TRANSFORMER + workloads.GAUGE, lasting) as (shared, size, timers):
-
-        def gauged(timer: Callable[[], float]) -> tuple[float, float]:
-            return timer(), shared.value("slowness()")
-
-        runs = interleaved({name: functools.partial(gauged, timer) for name, timer in timers.items()}, rounds)
-    clocked = {name: [took for took, _ in pairs] for name, pairs in runs.items()}
-    evened = {name: [took / slowness for took, slowness in pairs] for name, pairs in runs.items()}
-    what = f"Real loop, {size}"
-    return slowdowns(f"{what}, by the clock", clocked), slowdowns(f"{what}, at even speed", evened)
+    return _loops("Real loop", workloads.TRANSFORMER + even_speed.GAUGE, even_speed.gauged, lasting, rounds)
 
 
 def real() -> Iterator[Figure]:
@@ -148,9 +146,10 @@ def long() -> Iterator[Figure]:
 
 
 def tiny() -> Iterator[Figure]:
-    with _contenders(workloads.TINY, LOOP_SECONDS) as (_, size, timers):
-        times = interleaved(timers, 9)
-    yield from _budgeted(slowdowns(f"Tiny loop, {size}", times), 1.05, 1.4)
+    timer = even_speed.PausingTimer(workloads.TINY)
+    clocked, evened = _loops("Tiny loop", workloads.TINY, timer, LOOP_SECONDS, 9)
+    yield from clocked.values()
+    yield from _budgeted(evened, 1.05, 1.4)
 
 
 def peers() -> Iterator[Figure]:

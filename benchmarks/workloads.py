@@ -80,20 +80,6 @@ def step(rows):
 """
 )
 
-# A shared core's speed swings by more than the budgets allow, so it is read after every step. The product
-# allocates nothing and the quickest of three counts, which keeps a tracker's pauses out of it.
-GAUGE = """
-import statistics, timeit
-square, product, readings, bare_step = torch.randn(256, 256), torch.empty(256, 256), [], step
-def step():
-    bare_step()
-    readings.append(min(timeit.repeat(lambda: torch.mm(square, square, out=product), number=1, repeat=3)))
-def slowness():
-    mean = statistics.mean(readings)
-    readings.clear()
-    return mean
-"""
-
 
 def loop(steps: int) -> str:
     return f"for _ in range({steps}):\n    step()"
