@@ -79,7 +79,8 @@ class Markers(ast.NodeTransformer):
     def _marker(self, place: ast.stmt, *, repeated: bool) -> ast.stmt:
         log, line = self._name, place.lineno + self._offset
         # An `if` has no value, so IPython never takes a marker for something to display.
-        code = f"if {log}.on: {log}.mark({line})" if repeated else f"if {log}.enter({line}): pass"
+        again = f"if {log}.on and {log}.line != {line}: {log}.mark({line})"
+        code = again if repeated else f"if {log}.enter({line}): pass"
         return _placed(ast.parse(code).body[0], place.lineno)
 
 

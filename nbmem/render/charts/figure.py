@@ -62,7 +62,7 @@ def picture(figure: Figure, description: str) -> Picture:
     drawn = io.StringIO()
     unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     FigureCanvasSVG(figure).print_svg(drawn, metadata=unsigned)  # type: ignore[no-untyped-call]
-    return Picture(drawn.getvalue(), description, lambda: _png(figure))
+    return Picture(drawn.getvalue(), description, functools.cache(lambda: _png(figure)))
 
 
 def _png(figure: Figure) -> bytes:

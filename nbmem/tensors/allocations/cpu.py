@@ -71,10 +71,11 @@ class CpuSource:
         return False
 
     def due(self) -> bool:
-        return self.due_in() <= 0
+        return time.perf_counter() >= self._due
 
-    def due_in(self) -> float:
-        return self._due - time.perf_counter()
+    def can_wait(self) -> bool:
+        """Whether a late read costs no more than a timely one."""
+        return self.repeating and not self._profiler.with_addresses
 
     def due_at_statement(self) -> bool:
         """For one in no loop, where a stretch with addresses is worth starting whatever the credit."""

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import bisect
 import collections
-import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from nbmem.tensors.allocations.alive import Alive, Allocation, Part
 from nbmem.tensors.allocations.events import Batch, Gap, Held
 from nbmem.tensors.allocations.follower import UNKNOWN_LINE, Follower
+from nbmem.tensors.allocations.levels import outline_of, summarise
 from nbmem.tensors.allocations.moments import Moments
 from nbmem.tensors.allocations.step import Step
 from nbmem.tensors.allocations.steps import OVERALL, High, Steps
 from nbmem.tensors.census.storages import Role, Storage
 
 Point = tuple[int, int]  # perf_counter_ns, bytes
-# For the timeline. A batch without addresses is a moment long, while a card's may hold all of a cell.
-_STRETCHES, _STRETCHES_WITH_ADDRESSES = 8, 64
+_STRETCHES_WITH_ADDRESSES = 64  # for the timeline. A card's batch may hold all of a cell
 # Events without addresses are followed one by one if they are few, or around a clearly higher peak.
 _FEW_EVENTS, _CLEARLY_HIGHER, _BATCHES_AFTER_PEAK = 1_000, 1.02, 1
 
@@ -89,15 +88,14 @@ class Ledger:
         yield _part(batch, start, len(events)) if start else batch, until
 
     def _levels(self, batch: Batch, until: int) -> tuple[list[int], Sequence[int]]:
-        """The level after each event, and their `_outline`."""
+        """The level after each event, and their outline."""
         if batch.addresses is not None:
             return self._follow(batch, until)
         if batch.levels_only:
             self._follower.known_until = until
-            return list(batch.sizes), _outline(batch.sizes)
-        levels = list(itertools.accumulate(batch.sizes, initial=self.level))[1:]
+            return list(batch.sizes), outline_of(batch.sizes)
+        levels, outline, counts = summarise(batch.sizes, self.level)
         self.by_size_only = True
-        counts, outline = collections.Counter(batch.sizes), _outline(levels)
         self.alive.forget_addresses({-size for size in counts if size < 0})
         net = {size: counts[size] - counts[-size] for size in set(map(abs, counts))}
         strangers = any(len(self.alive.by_size.get(size, ())) < -count for size, count in net.items())
@@ -113,7 +111,9 @@ class Ledger:
     def _follow(self, batch: Batch, until: int) -> tuple[list[int], Sequence[int]]:
         levels = self._follower.follow(batch, until)
         self.known_peak = max(self.known_peak, max(levels, default=0))
-        return levels, _outline(levels, _STRETCHES_WITH_ADDRESSES if batch.addresses else _STRETCHES)
+        return levels, outline_of(levels, _STRETCHES_WITH_ADDRESSES) if batch.addresses else outline_of(
+            levels
+        )
 
     def _adopt(self, state: Mapping[int, Held]) -> None:
         """Go on from the allocator's own list of blocks."""
@@ -185,14 +185,3 @@ class Ledger:
 def _part(batch: Batch, start: int, stop: int) -> Batch:
     """Of one that has only sizes."""
     return Batch(batch.sizes[start:stop], lambda index: batch.time_of(start + index))
-
-
-def _outline(levels: Sequence[int], stretches: int = _STRETCHES) -> Sequence[int]:
-    """The indices that keep the curve's shape: the lowest and highest of each stretch, and the end."""
-    if len(levels) <= 4 * stretches:
-        return range(len(levels))
-    width, keep = -(-len(levels) // stretches), {len(levels) - 1}
-    for start in range(0, len(levels), width):
-        stretch = levels[start : start + width]
-        keep |= {start + stretch.index(min(stretch)), start + stretch.index(max(stretch))}
-    return sorted(keep)

@@ -13,17 +13,19 @@ _STAMPS = 5_000  # between two drains; code that runs more lines than that is sa
 class LineLog:
     """Takes a stamp for each line while `on`, which ends when they come too fast to be cheap."""
 
-    __slots__ = ("_left", "_stamps", "entered", "on", "stopped")
+    __slots__ = ("_left", "_stamps", "entered", "line", "on", "stopped")
 
     def __init__(self) -> None:
         self.entered: Callable[[], None] | None = None
         self.on = False
+        self.line: int | None = None  # of the latest stamp, which a marker need not repeat
         self.stopped = 0  # when stamps last ended
         self._stamps: list[Stamp] = []
         self._left = 0
 
     def mark(self, line: int | None) -> None:
         self._stamps.append((perf_counter_ns(), line))
+        self.line = line
         self._left -= 1
         if self._left <= 0:
             self.on, self.stopped = False, perf_counter_ns()
@@ -41,6 +43,7 @@ class LineLog:
     def guess(self, since: int, line: int | None) -> None:
         if not self._stamps or self._stamps[-1][1] != line:
             self._stamps.append((since, line))
+            self.line = None  # it is dated back, so it may not be the latest
 
     def take(self, *, go_on: bool) -> list[Stamp]:
         stamps, self._stamps = self._stamps, []

@@ -4,64 +4,24 @@ from __future__ import annotations
 
 import collections
 import gc
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from nbmem.cleanup import Cleanup
 from nbmem.faults import tolerate
 from nbmem.introspect import objects
 from nbmem.introspect.walker import walk
 from nbmem.tensors.allocations.ledger import Ledger
-from nbmem.tensors.allocations.phases import PhaseLog
-from nbmem.tensors.allocations.places import CallSite, UsersCode
-from nbmem.torch_private import calls
-from nbmem.torch_private.compiler import never_compile, uncompiled
 from nbmem.torch_private.tensors import native
 from nbmem.units import MIB
 
-_MOST_TAGGED = 1_000
 # Frozen parameters are in no optimizer. They are found by a search of the heap, which is slow.
 _MOST_SEARCHES, _WORTH_A_SEARCH = 3, 64 * MIB
 Places = dict[str, list[tuple[int, int]]]  # by device: address, size
 
 
 class Optimizers:
-    """Announces each step of any optimizer to `phases`, and then calls `stepped(optimizer, first)`."""
-
-    def __init__(
-        self,
-        torch: Any,
-        phases: PhaseLog,
-        code: UsersCode,
-        stepped: Callable[[Any, bool], None],
-        undo: Cleanup,
-    ) -> None:
+    def __init__(self, torch: Any) -> None:
         self._torch, self._searches = torch, _MOST_SEARCHES
-        seen: set[tuple[int, int]] = set()
-        is_compiling, call = torch.compiler.is_dynamo_compiling, CallSite(code)
-
-        def hook(optimizer: Any, arguments: object, options: object) -> None:
-            __tracebackhide__ = True
-            if not is_compiling():
-                phases.optimizer_ended()
-                # A later optimizer can reuse an earlier one's id, but hardly its state's too.
-                key = id(optimizer), id(vars(optimizer).get("state"))
-                if key in seen or len(seen) >= _MOST_TAGGED:
-                    stepped(optimizer, False)
-                    return
-                seen.add(key)
-                with uncompiled(torch):  # before torch 2.7, `never_compile` does not cover a function's calls
-                    stepped(optimizer, True)
-
-        def early_hook(optimizer: object, arguments: object, options: object) -> None:
-            __tracebackhide__ = True
-            if not is_compiling():
-                phases.optimizer_began(call.now())
-
-        for function in (hook, early_hook):
-            never_compile(torch, function.__code__, nor_its_calls=True)
-        calls.before_optimizer_step(early_hook, undo)
-        calls.on_optimizer_step(hook, undo)
 
     def tag(self, optimizer: Any, ledgers: Mapping[str, Ledger]) -> None:
         facts = objects.attributes(optimizer)

@@ -26,8 +26,9 @@ from nbmem.tensors.allocations.lines import LineLog
 from nbmem.tensors.allocations.model_watch import ModelWatch
 from nbmem.tensors.allocations.moments import Moments
 from nbmem.tensors.allocations.optimizers import Optimizers
-from nbmem.tensors.allocations.places import CallSite, UsersCode
+from nbmem.tensors.allocations.places import UsersCode
 from nbmem.tensors.allocations.sampled import SampledSource
+from nbmem.tensors.allocations.step_calls import Listeners, StepCalls
 from nbmem.tensors.allocations.threads import ThreadWatch
 from nbmem.tensors.allocations.trace_switch import TraceSwitch
 from nbmem.tensors.allocations.tracer import Tracer
@@ -69,9 +70,9 @@ class Recorder:
         self._older_parts = before.sums
         self._lines, self._moments = lines or LineLog(), Moments()
         self._has_markers, self.code = lines is not None, UsersCode(scope)
-        self._backward_call = CallSite(self.code)
         self._phases = self._moments.phases
         self._tracer: Tracer | None = None
+        self._calls: StepCalls | None = None
         self.model: ModelWatch | None = None
         self.traced = False  # whether lines and modules could be followed
         self.ledgers: dict[str, Ledger] = {}
@@ -106,8 +107,9 @@ class Recorder:
         self._moments.add_lines([(0, self._scope.line(next(callers())))])
         with undisturbed():
             self._read_at = dict.fromkeys(self._open_sources(torch, here), now)
-        calls.on_backward(torch, undo, self._backward_began, self._backward_ended)
-        self._optimizers = Optimizers(torch, self._phases, self.code, self._stepped, undo)
+        self._optimizers = Optimizers(torch)
+        listeners = Listeners(self._backward_began, self._backward_ended, self._stepped, self._first_step)
+        self._calls = StepCalls(torch, self._phases, self.code, listeners, undo)
         self._read([source for source in self._read_at if source is not self._cpu])
         self._lines.entered = self._entered
         Heartbeat(self._beat, self._read_due, undo, first_pause=_BEAT_FOR_LINES, on_cells_thread=here)
@@ -116,6 +118,7 @@ class Recorder:
             self.traced = TraceSwitch.is_possible()
         if self.model is not None and self.traced:
             self._tracer = Tracer(torch, self._scope, self.code, self._moments, self.model, undo)
+            self._tracer.on_change = self._note_pace
             self._tracer.log = None if self._has_markers else self._lines
             self._tracer.rouse()
             # A validation may be over before the lull in the steps is noticed.
@@ -164,7 +167,7 @@ class Recorder:
 
     def _detach(self) -> None:
         self._lines.entered, self._lines.on = None, False
-        self._cpu = self._cuda = self._sampled = self._threads = self._tracer = None
+        self._cpu = self._cuda = self._sampled = self._threads = self._tracer = self._calls = None
         if Recorder.active is self:
             Recorder.active = None
 
@@ -200,20 +203,37 @@ class Recorder:
 
     def _pause(self) -> float:
         """Each beat takes the GIL from the cell, and a steady loop on the CPU needs one only for a read."""
-        cpu, sampled = self._cpu, self._sampled
-        if cpu is None or sampled is None or sampled.in_use or len(self.ledgers) > 1 or not cpu.repeating:
-            return _BEAT
-        return min(_LONGEST_BEAT, left) if (left := cpu.due_in()) > 0 else _BEAT
+        cpu = self._cpu
+        return _LONGEST_BEAT if cpu is not None and cpu.can_wait() and self._is_cpu_alone() else _BEAT
+
+    def _is_cpu_alone(self) -> bool:
+        sampled = self._sampled
+        return sampled is not None and not sampled.in_use and len(self.ledgers) == 1
+
+    def _note_pace(self) -> None:
+        """Tell those that do less while steps repeat."""
+        repeating = self._tracer is not None and self._tracer.repeating
+        if self._cpu is not None:
+            self._cpu.repeating = repeating
+        if self._calls is not None and self.model is not None:
+            only_logged = self._on_main and self._is_cpu_alone() and not self.model.gradients_wanted
+            self._calls.steady = repeating and only_logged
 
     def _read_due(self) -> None:
-        if self._cpu is not None:
-            self._cpu.repeating = self._tracer is not None and self._tracer.repeating
+        if self._phases.is_catching_up:  # the heartbeat asks again
+            return
+        self._note_pace()
         crowded = len(self._moments) > _MANY_MOMENTS
-        self._read([source for source in self._read_at if crowded or source.due()])
+        if due := [source for source in self._read_at if crowded or source.due()]:
+            # Moments are kept until every source has read them, even one with no device in use.
+            self._read([source for source in self._read_at if source in due or self._is_unused(source)])
         if (tracer := self._tracer) is not None:
             tracer.check()
             if self._has_risen(tracer.resting_since) or tracer.is_missed(time.perf_counter_ns()):
                 tracer.rouse()
+
+    def _is_unused(self, source: Source) -> bool:
+        return source is not self._cpu and not self._devices_of.get(source)
 
     def _has_risen(self, since: int | None) -> bool:
         """Whether a peak has become clearly higher since then, and since this was last asked."""
@@ -254,12 +274,10 @@ class Recorder:
     def _backward_began(self) -> None:
         if self._sampled is not None and self._sampled.in_use:
             self._sampled.poll()  # most training peaks are near here
-        self._phases.backward_began(self._backward_call.now())
         if self._tracer is not None:
             self._tracer.training()
 
     def _backward_ended(self) -> None:
-        self._phases.backward_ended()
         if self.model is not None and self.model.gradients_wanted and self._is_outside_backward():
             self.model.measure_gradients()
 
@@ -267,15 +285,16 @@ class Recorder:
         """And on the cell's thread."""
         return threading.get_ident() == self._thread and not self._phases.in_backward
 
-    def _stepped(self, optimizer: Any, first: bool) -> None:
-        if first:
-            self.first_step = self.first_step or time.perf_counter_ns()
-            self._read(list(self._read_at), then=lambda: self._optimizers.tag(optimizer, self.ledgers))
-            if self.model is not None and self._is_outside_backward():
-                self.model.first_step(optimizer, next(callers()))
-                if self._tracer is not None:
-                    self._tracer.rouse()
-        elif not self._on_main:
+    def _first_step(self, optimizer: Any) -> None:
+        self.first_step = self.first_step or time.perf_counter_ns()
+        self._read(list(self._read_at), then=lambda: self._optimizers.tag(optimizer, self.ledgers))
+        if self.model is not None and self._is_outside_backward():
+            self.model.first_step(optimizer, next(callers()))
+            if self._tracer is not None:
+                self._tracer.rouse()
+
+    def _stepped(self) -> None:
+        if not self._on_main:
             self._read_due()
         elif (cuda := self._cuda) is not None and cuda.due_at_step():
             self._read_after_step(cuda)
@@ -340,6 +359,7 @@ class Recorder:
     def _close_in_child(self) -> None:
         """A forked worker has no use for any of it, and nobody would read its recording."""
         self._read_at, self._lock = {}, threading.RLock()
+        self._phases.unlock_in_child()
         if self._cpu is not None:
             self._cpu.close_in_child()
         if self._tracer is not None:

@@ -26,7 +26,7 @@ from nbmem.tensors.allocations.moments import Moments
 from nbmem.tensors.allocations.places import Layer, Line, Place, UsersCode
 from nbmem.tensors.allocations.trace_credit import Credit
 from nbmem.tensors.allocations.trace_switch import WAKER_CODE, TraceSwitch
-from nbmem.torch_private.calls import module_call
+from nbmem.torch_private.calls import Notice, module_call
 from nbmem.torch_private.compiler import never_compile, runs_compiler
 
 _STEPS = 3  # to trace in a row. The first lacks the optimizer's state, and may have been joined late
@@ -62,6 +62,7 @@ class Tracer:
         self._scope, self._code, self._model = scope, code, model
         self._phases, self._stamps = moments.phases, moments.places
         self.log: LineLog | None = None  # set it for code that has no markers
+        self.on_change: Notice = lambda: None  # of `repeating`
         self._thread, self._module_call = threading.get_ident(), module_call(torch)
         self._credit, self._work = Credit(), 0
         self._left = _REVIEW
@@ -127,9 +128,10 @@ class Tracer:
     def is_missed(self, now: int) -> bool:
         """Whether the steps that it was resting from have stopped, as they do for validation."""
         step, since, changed = self._repeating, self.resting_since, self._phases.last_change
-        if step is None or since is None or changed <= since or self._phases.in_backward:
+        if step is None or since is None or changed <= since:
             return False
-        return now - changed > max(3 * step, _LEAST_LULL) * self._patience and self._credit.allows_a_start()
+        is_lull = now - changed > max(3 * step, _LEAST_LULL) * self._patience
+        return is_lull and not self._phases.in_backward and self._credit.allows_a_start()
 
     def _called(self, frame: FrameType, event: str, argument: object) -> Any:
         self._left -= 1
@@ -255,6 +257,7 @@ class Tracer:
         self._left -= _WAKING
         if not self.active:
             self.resting_since = self._repeating = None
+            self.on_change()
             self._first_step, self._began = self._phases.step, time.perf_counter_ns()
             self._busy_at = self._credit.spent
             self._assigning.clear()
@@ -325,6 +328,7 @@ class Tracer:
         self._rest(loop if self._credit.allows_a_start() else None)
         self._repeating = (time.perf_counter_ns() - self._began) // steps
         self._patience *= 2
+        self.on_change()
         return True
 
     def _rest(self, until_the_end_of: FrameType | None) -> None:

@@ -4,16 +4,21 @@ import time
 
 import pytest
 
-from nbmem.tensors.allocations.phases import PhaseLog
+from nbmem.tensors.allocations.phases import PhaseLog, Rows
 from nbmem.tensors.allocations.places import Place
+
+
+def announcing(what, line=None):
+    return lambda log: log.announce((what, time.perf_counter_ns(), line and Place(("train.py", line))))
+
 
 CALLS = {
     "f": PhaseLog.forward_began,
     "F": lambda log: log.forward_began(anew=True),
-    "(": lambda log: log.backward_began(Place(("train.py", 5))),
-    ")": PhaseLog.backward_ended,
-    "[": lambda log: log.optimizer_began(Place(("train.py", 6))),
-    "]": PhaseLog.optimizer_ended,
+    "(": announcing(Rows.backward_began, 5),
+    ")": announcing(Rows.backward_ended),
+    "[": announcing(Rows.optimizer_began, 6),
+    "]": announcing(Rows.optimizer_ended),
 }
 
 
@@ -56,4 +61,27 @@ def test_a_span_that_was_read_early_moves_to_the_step_that_it_leads_to():
 
     CALLS["("](log)
 
+    assert log.in_backward
     assert (written(spans), spans[-1].place) == ("b0 -1 -1", None)
+
+
+def test_an_interrupt_while_it_catches_up_loses_no_later_announcement():
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    log = PhaseLog()
+    for call in (CALLS["("], announcing(interrupt), CALLS[")"]):
+        call(log)
+    with pytest.raises(KeyboardInterrupt):
+        spans_of(log)
+
+    assert (written(spans_of(log)), log.in_backward) == ("b0 -0", False)
+
+
+def test_a_question_in_the_middle_of_catching_up_keeps_the_order():
+    log, seen = PhaseLog(), []
+    asks = announcing(lambda *_: seen.append((log.is_catching_up, log.in_backward)))
+    for call in (CALLS["("], asks, CALLS[")"]):
+        call(log)
+
+    assert (written(spans_of(log)), seen) == ("b0 -0", [(True, True)])

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from nbmem.tensors.allocations import cpu as cpu_source
+from nbmem.tensors.allocations.recorder import Recorder
 from nbmem.torch_private import profiler
 from tests.support.cells import MIB, fresh_cells
 
@@ -53,6 +54,40 @@ def test_a_late_peak_in_the_optimizers_step_is_exact_and_has_its_phase(cells, re
 
     assert (round((cpu.peak - cpu.before) / MIB, 2), cpu.peak_exact) == (4, True)
     assert cpu.phases["optimizer"].peak == cpu.peak
+
+
+def test_the_phases_of_steps_that_have_been_read_are_dropped(cells, reads):
+    """If they piled up, they would set off a full garbage collection now and then."""
+    cells.run("""
+        lengths = {}
+        def note():
+            lengths.setdefault(sizes_read(), len(recorder()._phases))
+    """)
+    cells.names["recorder"] = lambda: Recorder.active
+
+    cells.track("fit(lambda: len(lengths) > 5, note)", detail=True)
+
+    assert min(list(cells.names["lengths"].values())[-3:]) < 20
+
+
+def test_steps_are_traced_again_after_a_steady_loop(cells, reads):
+    cells.run("""
+        def bigger():
+            wide = nn.Sequential(nn.Linear(8, 2**16))
+            steady.append(recorder()._calls.steady)
+            wide(torch.ones(64, 8)).sum().backward()
+        def both():
+            fit(lambda: sizes_read() >= 4, lambda: steady.append(recorder()._calls.steady))
+            bigger()
+        steady = []
+    """)
+    cells.names["recorder"] = lambda: Recorder.active
+
+    result = cells.track("both()", detail=True)
+
+    steady = cells.names["steady"]
+    assert (steady[0], any(steady), steady[-1]) == (False, True, False)
+    assert [use.name for use in result.modules if use.parameters > 2**20] == ["wide", "wide[0]"]
 
 
 def test_a_loop_that_grows_keeps_its_addresses_for_longer(cells, reads, monkeypatch):
