@@ -160,19 +160,23 @@ class Kernel:
     def forget(self):
         """Unload nbmem and drop all variables, which is much quicker than importing torch again."""
         self.run("get_ipython().config.pop('NbMem', None);")
-        self.attempt("%unload_ext nbmem\n%reset -f\n__import__('gc').collect();")
+        # %reset collects twice by itself, which would be most of the time of many tests.
+        reset = "with __import__('unittest.mock').mock.patch('gc.collect'):\n    %reset -f"
+        self.attempt(f"%unload_ext nbmem\n{reset}\n__import__('gc').collect();")
         self.run("__spec__ = None")  # %reset takes it too, and spawn workers cannot start without it
 
     def restart(self):
-        self.close()
+        self.close(orderly=True)
         self._start()
 
-    def close(self):
+    def close(self, *, orderly=False):
+        """An orderly exit takes a second once torch is imported."""
         children = []
         with contextlib.suppress(psutil.Error):
             children = self.process.children(recursive=True)
         self.client.stop_channels()
-        self.manager.shutdown_kernel()
+        # Only an orderly exit removes the semaphores and shared memory of workers.
+        self.manager.shutdown_kernel(now=not (orderly or children))
         for child in children:
             with contextlib.suppress(psutil.Error):
                 child.kill()
