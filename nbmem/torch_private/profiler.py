@@ -36,6 +36,7 @@ class Recording(NamedTuple):
     sizes: list[int]  # negative for a free
     time_of: Callable[[int], int]  # perf_counter_ns, by index. Reading a time is slow, so it is on demand
     addresses: list[int] | None
+    left_out: int = 0  # events that were not the CPU's, though they took as much memory to record
 
 
 class Profiler:
@@ -190,8 +191,8 @@ def _read_legacy(threads: list[list[Any]]) -> Recording:
     if len(threads) > 1:
         events.sort(key=start_of)
         sizes = list(map(size_of, events))
-    offset = legacy_offset()
-    return Recording(sizes, lambda index: int(start_of(events[index]) * 1000) - offset, None)
+    offset, left_out = legacy_offset(), len(everything) - len(events)
+    return Recording(sizes, lambda index: int(start_of(events[index]) * 1000) - offset, None, left_out)
 
 
 @contextlib.contextmanager

@@ -116,7 +116,7 @@ class CpuSource:
         recording = self._profiler.stop()
         gap, self._gap = self._gap or (Gap(OWN_PROFILER) if recording is None else None), None
         self._pace(recording or _NOTHING)
-        sizes, time_of, addresses = self._unreported.merged(recording or _NOTHING)
+        sizes, time_of, addresses, _ = self._unreported.merged(recording or _NOTHING)
         return {"cpu": Batch(sizes, time_of, addresses, gap=gap)}
 
     def _pace(self, recording: Recording) -> None:
@@ -125,7 +125,7 @@ class CpuSource:
         elapsed, self._read_at = now - self._read_at, now
         self._credit = min(_MOST_CREDIT, self._credit + elapsed * _CREDIT_PER_SECOND)
         rising, self._peak_before = peak > 1.01 * self._peak_before, peak
-        per_event = elapsed / max(1, len(recording.sizes))
+        per_event = elapsed / max(1, len(recording.sizes) + recording.left_out)
         if recording.addresses is None:
             longest = min(2 * self._pause_for_sizes, _LONGEST_PAUSE) if self.repeating else 0
             self._pause_for_sizes = max(_PAUSE_FOR_SIZES, min(per_event * _SIZES_PER_READ, longest))
@@ -196,7 +196,7 @@ class _Unreported:
         )
         if not ends:
             return recording
-        sizes, time_of, addresses = recording
+        sizes, time_of, addresses, _ = recording
         times = list(map(time_of, range(len(sizes))))
         events = list(zip(times, sizes, addresses or itertools.repeat(0)))  # noqa: B905
         reports: set[int] = set()

@@ -100,6 +100,25 @@ def test_a_loop_that_grows_keeps_its_addresses_for_longer(cells, reads, monkeypa
     assert sum(count for addresses, count in reads if addresses) >= cpu_source._OVERDRAFT
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_loop_with_many_events_is_not_read_less_often(cells, reads, monkeypatch, device):
+    """The CPU's recording holds a card's events too, so it would grow large."""
+    monkeypatch.setattr(cpu_source, "_SIZES_PER_READ", 2)
+    cells.names |= {"recorder": lambda: Recorder.active, "device": device}
+    cells.run("""
+        net, x, pauses = net.to(device), torch.ones(8, device=device), []
+        def train():
+            while sizes_read() < 6:
+                net(x).sum().backward()
+                if (source := recorder()._cpu).repeating:
+                    pauses.append(source._pause_for_sizes)
+    """)
+
+    cells.track("train()", detail=True)
+
+    assert set(cells.names["pauses"]) == {cpu_source._PAUSE_FOR_SIZES}
+
+
 @pytest.mark.parametrize(
     ("sizes", "level"),
     [([], True), ([8, -8] * 5, True), ([9, -9, 8, -8], True), ([8, -8, 9, -9], False), ([8, -7] * 5, False)],
