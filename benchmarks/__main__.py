@@ -38,7 +38,15 @@ BENCHMARKS = {
 # These need the CUDA build of torch.
 ON_CUDA = {
     f"cuda-{function.__name__}": function
-    for function in (cuda.resnet, cuda.size, cuda.late, inside.resnet_modules, fitting.memfit, fitting.auto)
+    for function in (
+        cuda.resnet,
+        cuda.epochs,
+        cuda.size,
+        cuda.late,
+        inside.resnet_modules,
+        fitting.memfit,
+        fitting.auto,
+    )
 }
 
 

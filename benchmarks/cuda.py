@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from benchmarks import workloads
 from benchmarks.harness import LOAD, Figure, interleaved, kernel, seconds
@@ -14,6 +14,7 @@ from nbmem.units import MIB
 from tests.support.kernel import Kernel
 
 _HISTORY = "torch's memory history, with its default stacks"
+_TRACKED = "`%%memtrack`"
 _BELOW = "`%%memtrack`, below an earlier peak"
 
 
@@ -25,22 +26,35 @@ def _below_an_earlier_peak(running: Kernel, loop: str) -> float:
     return took
 
 
-def resnet() -> Iterator[Figure]:
+def _timed(what: str, running: Kernel, loop: str, others: dict[str, Callable[[], float]]) -> Iterator[Figure]:
+    """`others` time more ways to run it under `%%memtrack`, which have the same budget."""
     record = "torch.cuda.memory._record_memory_history"
-    with kernel(workloads.CUDA_RESNET, LOAD) as running:
-        loop, size = loop_lasting(running, LOOP_SECONDS)
-        cells = {
-            "plain": loop,
-            "`%%memtrack`": f"%%memtrack\n{loop}",
-            _HISTORY: f"{record}()\n{loop}\n{record}(None)",
-        }
-        timers = {name: functools.partial(seconds, running, cell) for name, cell in cells.items()}
-        timers[_BELOW] = functools.partial(_below_an_earlier_peak, running, loop)
-        times = interleaved({"`%memtrack on`": lambda: tracked(seconds, running, loop), **timers}, 7)
-    figures = slowdowns(f"ResNet-18, {size}", times)
-    budgets = {"`%memtrack on`": 1.05, "`%%memtrack`": min(1.5, statistics.median(figures[_HISTORY].values))}
+    cells = {
+        "plain": loop,
+        _TRACKED: f"%%memtrack\n{loop}",
+        _HISTORY: f"{record}()\n{loop}\n{record}(None)",
+    }
+    timers = {name: functools.partial(seconds, running, cell) for name, cell in cells.items()}
+    times = interleaved({"`%memtrack on`": lambda: tracked(seconds, running, loop), **timers, **others}, 7)
+    figures = slowdowns(what, times)
+    most = min(1.5, statistics.median(figures[_HISTORY].values))
+    budgets = {"`%memtrack on`": 1.05, **dict.fromkeys([_TRACKED, *others], most)}
     for name, figure in figures.items():
         yield dataclasses.replace(figure, budget=budgets.get(name))
+
+
+def resnet() -> Iterator[Figure]:
+    with kernel(workloads.CUDA_RESNET, LOAD) as running:
+        loop, size = loop_lasting(running, LOOP_SECONDS)
+        below = functools.partial(_below_an_earlier_peak, running, loop)
+        yield from _timed(f"ResNet-18, {size}", running, loop, {_BELOW: below})
+
+
+def epochs() -> Iterator[Figure]:
+    """Each pass over a loader has its first steps traced, in case it is a validation."""
+    with kernel(workloads.CUDA_RESNET, LOAD, workloads.ENGINE, "import engine") as running:
+        loop = "engine.fit(model, optimizer, torch.utils.data.DataLoader([(x, y)] * 30, batch_size=None), 30)"
+        yield from _timed("ResNet-18, 30 epochs of 30 steps", running, loop, {})
 
 
 def size() -> Iterator[Figure]:

@@ -80,6 +80,16 @@ def step(rows):
 """
 )
 
+ENGINE = """%%writefile engine.py
+from torch import nn
+def fit(model, optimizer, loader, epochs):
+    for epoch in range(epochs):
+        for x, y in loader:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+"""
+
 
 def loop(steps: int) -> str:
     return f"for _ in range({steps}):\n    step()"
