@@ -5,13 +5,18 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
+import os
 import re
+import struct
 import sys
+from collections.abc import Iterator
 
+from nbmem.faults import tolerate
 from nbmem.host import procfs
 from nbmem.units import MIB
 
 _THREAD_HEAP = 64 * MIB  # the size and alignment of each heap that serves other threads
+_HEADER = struct.Struct("4N")  # its arena, the heap before it, its bytes in use, and those that are writable
 _ANONYMOUS = re.compile(r"^(\w+)-(\w+) rw-p 0+ 00:00 0 *$", re.MULTILINE)
 _COUNTS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
@@ -66,9 +71,27 @@ def _heaps(library: ctypes.CDLL, total: int) -> list[tuple[int, int]]:
     spans = [(start - start % mmap.PAGESIZE, end)]
     if total - (end - start) > 16 * MIB:  # only then are the other heaps worth a search of the memory map
         pairs = _ANONYMOUS.findall(procfs.text("/proc/self/maps"))
-        mapped = [(int(low, 16), int(high, 16)) for low, high in pairs]
-        spans += [(low, high) for low, high in mapped if low % _THREAD_HEAP == 0]
+        spans += [span for low, high in pairs for span in _thread_heaps(int(low, 16), int(high, 16))]
     return spans
+
+
+def _thread_heaps(low: int, high: int) -> Iterator[tuple[int, int]]:
+    """Those in a mapping. A large array may be aligned as they are, so each must have a heap's header."""
+    for start in range(low, high, _THREAD_HEAP) if low % _THREAD_HEAP == 0 else ():
+        arena, _, used, writable = _header(start)
+        if (
+            not (arena and 0 < used <= writable <= min(_THREAD_HEAP, high - start))
+            or writable % mmap.PAGESIZE
+        ):
+            return
+        yield start, start + used
+
+
+def _header(address: int) -> tuple[int, ...]:
+    """Read through a file, since another thread may unmap it at any moment."""
+    with tolerate(OSError, struct.error), open("/proc/self/mem", "rb", buffering=0) as memory:
+        return _HEADER.unpack(os.pread(memory.fileno(), _HEADER.size, address))
+    return 0, 0, 0, 0
 
 
 @functools.cache

@@ -262,3 +262,23 @@ def test_the_state_folder_is_absolute_and_is_not_made_by_asking(tmp_path, monkey
 
     assert state_folder() == tmp_path / "state"
     assert not state_folder().exists()
+
+
+def test_an_array_that_is_aligned_like_a_threads_heap_is_not_taken_for_one():
+    if heap.free_heap() is None:
+        pytest.skip("needs glibc 2.33")
+    program = """if 1:
+        import ctypes, mmap, threading
+        from nbmem.host import heap
+        blocks = []
+        fill = threading.Thread(target=lambda: blocks.extend(b"x" * (50_000 + i % 2) for i in range(2000)))
+        fill.start(), fill.join()
+        blocks = blocks[9::10]
+        before, array = heap.free_heap(), mmap.mmap(-1, 2**30, mmap.MAP_PRIVATE)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(array))
+        ctypes.CDLL(None).mprotect(ctypes.c_void_p(start), ctypes.c_size_t(-start % 2**26), mmap.PROT_READ)
+        print(before, heap.free_heap())"""
+    before, after = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
+
+    assert after == pytest.approx(before, abs=MIB)
+    assert after > 80 * MIB
