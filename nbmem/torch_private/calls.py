@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import CodeType
 from typing import Any
 
@@ -98,6 +98,11 @@ def module_call(torch: Any) -> CodeType:
     """The code that every call of a module goes through. Its `self` is the module."""
     code: CodeType = torch.nn.Module._wrapped_call_impl.__code__
     return code
+
+
+def module_inputs(variables: Mapping[str, Any]) -> list[object]:
+    """From the variables of a frame of that code."""
+    return [*variables.get("args", ()), *variables.get("kwargs", {}).values()]
 
 
 def node_number(node: Any) -> int:

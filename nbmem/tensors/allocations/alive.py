@@ -17,7 +17,7 @@ from nbmem.tensors.census.storages import Role, Storage
 Part = Role | Literal["workspace"]
 _ADDRESS = operator.attrgetter("address")
 _LASTING = ("parameters", "optimizer")
-_MOST_GUESSES = 64
+_MOST_GUESSES, _MOST_KEPT = 64, 200
 
 
 # By whether a block was made, and whether it was freed, during a backward pass.
@@ -42,16 +42,18 @@ class Allocation:
     line: int | None = None  # the cell's; likewise
     part: Part | None = None
     saved: bool = False  # an autograd graph was seen to hold it
+    released: bool = False  # and it outlived that graph's backward pass
     holder: str | None = None
+    keeper: str | None = None  # its place in a container, after its step
     owner: Layer | None = None
     older: Storage | None = None  # what it was, if it is from before the start
     survivor: Storage | None = None  # and what it is at the end
 
-    def known_part(self) -> Part | None:
+    def known_part(self, *, after_backward: bool = False) -> Part | None:
         """The one that it was given, or else the one that its life suggests."""
         if self.part is not None:
             return self.part
-        if self.saved:
+        if self.saved and not (self.released and after_backward):
             return "activations"
         if self.ended_in_backward is None:
             return None
@@ -71,6 +73,7 @@ class Alive:
         self._untouched = dict(zip(map(_ADDRESS, blocks), blocks, strict=True))
         self.untouched_parts: collections.Counter[Part] = collections.Counter(dict(parts.items()))
         self.touched: list[Allocation] = []  # those taken from there, even if they have ended
+        self.kept: collections.deque[Allocation] = collections.deque(maxlen=_MOST_KEPT)  # those with a keeper
         self.by_address: dict[int, Allocation] = {}
         self.by_size: dict[int, list[Allocation]] = collections.defaultdict(list)
         self._untouched_sizes: dict[int, list[int]] | None = None
@@ -137,7 +140,14 @@ class Alive:
             block = _likeliest(self.by_size.get(label.bytes, ()), label)
         if block is None:
             return
-        if label.role == "activations":
+        if label.released:
+            block.released = True
+        elif label.kept:
+            if block.part is None and block.keeper is None:
+                self.kept.append(block)
+            block.keeper = label.holder
+        elif label.role == "activations":
+            block.released = False
             # A batch that is a slice of the data does not make all the data an activation.
             block.saved |= label.whole or bool(block.place and block.place.layer)
         elif label.role is not None:
@@ -179,6 +189,10 @@ def _likeliest(alike: Sequence[Allocation], label: Label) -> Allocation | None:
     latest = alike[: -_MOST_GUESSES - 1 : -1]
     if label.role == "activations":
         return next((one for one in latest if one.part is None and not (one.saved or one.backward)), None)
+    if label.released:
+        return next((one for one in latest if one.saved and not one.released), None)
+    if label.kept:
+        return next((one for one in latest if one.part is None and one.keeper is None), None)
     if label.role is None:
         return next((one for one in latest[:1] if one.part is None), None)
     if any(

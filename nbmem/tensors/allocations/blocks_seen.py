@@ -5,13 +5,14 @@ from __future__ import annotations
 import dis
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbmem.faults import tolerate
 from nbmem.introspect import objects
 from nbmem.introspect.frames import is_function, local_variables
+from nbmem.introspect.walker import breadth_first, held_by
 from nbmem.tensors.allocations.places import Label
 from nbmem.tensors.census.storages import name_of
 from nbmem.torch_private.calls import node_number
@@ -19,7 +20,13 @@ from nbmem.torch_private.tensors import Native
 
 Target = tuple[str, str | None]  # a variable, and the attribute of it that is set
 _MOST_ITEMS = 16  # of a container of results
+_MOST_OBJECTS, _MOST_KEPT = 150, 6  # in the search for what steps have kept; the second is of a container
 _CONTAINERS = (list, tuple, dict)
+
+
+class _Saved(NamedTuple):
+    label: Label
+    nodes: set[int]  # the numbers of those that saved it
 
 
 class BlocksSeen:
@@ -28,13 +35,13 @@ class BlocksSeen:
     def __init__(self, native: Native) -> None:
         self._native, self.work = native, 0
         self._named: set[weakref.ref[Any]] = set()  # storages
-        self._saved: set[weakref.ref[Any]] = set()
+        self._saved: dict[weakref.ref[Any], _Saved] = {}
         self._nodes: set[int] = set()
 
     def forget_ended(self) -> None:
         self._nodes.clear()
-        for storages in (self._named, self._saved):
-            storages -= {storage for storage in storages if storage() is None}
+        self._named = {storage for storage in self._named if storage() is not None}
+        self._saved = {storage: saved for storage, saved in self._saved.items() if storage() is not None}
 
     def assigned(self, frame: FrameType, targets: list[Target], *, graphs: bool) -> list[Label]:
         """After the line that set these. A block keeps the first name that it gets."""
@@ -45,7 +52,7 @@ class BlocksSeen:
             if attribute is not None:
                 name, value = f"{name}.{attribute}", objects.attributes(value).get(attribute)
             for holder, tensor in self._tensors(name, value):
-                if (label := self._unseen(tensor, self._named)) is not None:
+                if (label := self._unnamed(tensor)) is not None:
                     labels.append(label._replace(holder=holder))
                 if graphs:
                     labels += self._saved_behind(tensor)
@@ -53,6 +60,11 @@ class BlocksSeen:
 
     def returned(self, result: object) -> list[Label]:
         return [label for _, tensor in self._tensors("", result) for label in self._saved_behind(tensor)]
+
+    def bytes_in(self, values: Iterable[object]) -> int:
+        """Of the tensors among them, and in those that are containers."""
+        tensors = (tensor for value in values for _, tensor in self._tensors("", value))
+        return sum(self._native.extent(tensor)[1] for tensor in tensors)
 
     def _tensors(self, name: str, value: object) -> Iterator[tuple[str, object]]:
         if objects.is_a(value, self._native.tensor):
@@ -79,18 +91,69 @@ class BlocksSeen:
             pending += (source for source, _ in node.next_functions)
             for item in saved:
                 if objects.is_a(item, native.tensor) and not native.is_parameter(item):
-                    label = self._unseen(item, self._saved)
-                    labels += [label._replace(role="activations")] if label else []
+                    labels += self._saved_in(number, item)
         return labels
 
-    def _unseen(self, tensor: object, seen: set[weakref.ref[Any]]) -> Label | None:
+    def _saved_in(self, node: int, tensor: object) -> list[Label]:
+        if (storage := self._storage(tensor)) is None:
+            return []
+        if storage in self._saved:
+            self._saved[storage].nodes.add(node)
+        elif (label := block_of(self._native, tensor)) is not None:
+            self._saved[storage] = _Saved(label, {node})
+            return [label._replace(role="activations")]
+        return []
+
+    def released(self, roots: Iterable[object]) -> list[Label]:
+        """After a backward pass from these tensors: the blocks that it let go of, and that live on."""
+        native, alive = self._native, {it: saved for it, saved in self._saved.items() if it() is not None}
+        wanted = {node for saved in alive.values() for node in saved.nodes}
+        pending = [native.grad_fn(root) for root in roots if objects.is_a(root, native.tensor)]
+        spent, seen = set(), set()
+        while pending and wanted:
+            node = pending.pop()
+            if node is None or (number := node_number(node)) not in self._nodes or number in seen:
+                continue
+            seen.add(number)
+            if number in wanted and native.saved_by(native.wrapped_by(node) or node) is None:
+                spent.add(number)
+            wanted.discard(number)
+            pending += (source for source, _ in node.next_functions)
+        self.work += len(seen) // 2
+        self._saved = {it: saved for it, saved in alive.items() if not saved.nodes <= spent}
+        return [saved.label._replace(released=True) for it, saved in alive.items() if it not in self._saved]
+
+    def kept(self, variables: Iterable[tuple[str, object]]) -> list[Label]:
+        """Between two steps: the blocks in the containers that these variables are, or have."""
+        native = self._native
+
+        def inside(path: str, value: object) -> Iterable[tuple[str, object]]:
+            self.work += 1
+            if objects.is_a(value, (native.tensor, native.optimizer)):
+                return ()
+            return (pair for pair in held_by(path, value, _MOST_KEPT) if _may_keep(*pair))
+
+        roots = [pair for pair in variables if _may_keep(*pair) and not objects.is_a(pair[1], native.tensor)]
+        found = breadth_first(roots, inside, _MOST_OBJECTS)
+        blocks = ((path, block_of(native, it)) for path, it in found if objects.is_a(it, native.tensor))
+        return [label._replace(holder=path, kept=True) for path, label in blocks if label is not None]
+
+    def _unnamed(self, tensor: object) -> Label | None:
+        if (storage := self._storage(tensor)) is None or storage in self._named:
+            return None
+        self._named.add(storage)
+        return block_of(self._native, tensor)
+
+    def _storage(self, tensor: object) -> weakref.ref[Any] | None:
         self.work += 1
         with tolerate(RuntimeError):  # it has no storage of its own
-            storage = weakref.ref(self._native.storage(tensor))
-            if storage not in seen:
-                seen.add(storage)
-                return block_of(self._native, tensor)
+            return weakref.ref(self._native.storage(tensor))
         return None
+
+
+def _may_keep(path: str, value: object) -> bool:
+    """Private attributes are left out, and with them a module's parameters and children."""
+    return type(value) not in objects.ATOMS and "._" not in path
 
 
 def block_of(native: Native, tensor: object) -> Label | None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import dataclasses
 import operator
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from nbmem.records.public.thinning import thin
 from nbmem.tensors.allocations.alive import Allocation
 from nbmem.tensors.allocations.layers import Layers
 from nbmem.tensors.allocations.ledger import Ledger
-from nbmem.tensors.allocations.places import Layer, Line, UsersCode
+from nbmem.tensors.allocations.places import INDEX, Layer, Line, UsersCode
 from nbmem.tensors.allocations.step import Step
 from nbmem.tensors.allocations.steps import OVERALL, High
 from nbmem.tensors.census.storages import Storage
@@ -22,7 +22,6 @@ from nbmem.units import MIB
 
 _MOST_TENSORS = 20
 _POINTS = 160
-_INDEX = re.compile(r"(?<=\[)\d+(?=\])")
 _BYTES = operator.attrgetter("bytes")
 
 
@@ -68,24 +67,25 @@ def _largest(ledger: Ledger, high: High, code: UsersCode) -> tuple[PeakTensor, .
     for size in sorted(blocks, key=lambda size: -size * len(blocks[size])):
         if len(rows) == _MOST_TENSORS and size * len(blocks[size]) <= rows[-1].bytes:
             break
-        rows += _rows(size, blocks[size], code)
+        rows += _rows(size, blocks[size], high, code)
         rows = sorted(rows, key=_BYTES, reverse=True)[:_MOST_TENSORS]
     return tuple(rows)
 
 
-def _rows(size: int, blocks: Sequence[Allocation | Storage], code: UsersCode) -> Iterator[PeakTensor]:
+def _rows(
+    size: int, blocks: Sequence[Allocation | Storage], high: High, code: UsersCode
+) -> Iterator[PeakTensor]:
     groups: dict[object, list[Allocation | Storage]] = collections.defaultdict(list)
     for block in blocks:
         if isinstance(block, Storage):
             groups[block.role, block.path.pattern].append(block)
         else:
-            role, line, layer, holder = _described(block)
-            kind = layer and (_INDEX.sub("", layer.name), layer.kind)
-            groups[role, line, kind, holder and _INDEX.sub("", holder)].append(block)
+            role, line, layer, holder = _described(block, high)
+            kind = layer and (INDEX.sub("", layer.name), layer.kind)
+            groups[role, line, kind, holder and INDEX.sub("", holder)].append(block)
     for members in groups.values():
-        tensors = list(
-            map(_described, members if len(members) <= 1_000 else [*members[:500], *members[-500:]])
-        )
+        some = members if len(members) <= 1_000 else [*members[:500], *members[-500:]]
+        tensors = [_described(block, high) for block in some]
         if (first := tensors[0]).role != "workspace":
             yield PeakTensor(
                 holder=_common_name(tensor.holder for tensor in tensors),
@@ -97,10 +97,10 @@ def _rows(size: int, blocks: Sequence[Allocation | Storage], code: UsersCode) ->
             )
 
 
-def _described(block: Allocation | Storage) -> _Tensor:
+def _described(block: Allocation | Storage, high: High) -> _Tensor:
     if isinstance(block, Storage):
         return _Tensor(block.role, None, None, _holder(block))
-    role, line, layer = block.known_part() or "other", *(block.place or (None, None))[:2]
+    role, line, layer = high.step.part_of(block, high.events), *(block.place or (None, None))[:2]
     named = block.holder if block.owner else None
     holder = named or _holder(block.survivor) or _holder(block.older) or block.holder
     if (piece := block.survivor) and 2 * piece.bytes < block.asked and _holder(piece):
@@ -120,9 +120,9 @@ def _common_name(names: Iterable[str | None]) -> str | None:
     known = [name for name in dict.fromkeys(names) if name]
     if not known:
         return None
-    columns = zip(*map(_INDEX.findall, known), strict=False)
+    columns = zip(*map(INDEX.findall, known), strict=False)
     indices = iter([column[0] if len(set(column)) == 1 else "*" for column in columns])
-    return _INDEX.sub(lambda _: next(indices, "*"), known[0])
+    return INDEX.sub(lambda _: next(indices, "*"), known[0])
 
 
 def _curve(ledger: Ledger, unseen_parameters: int) -> StepCurve | None:
@@ -136,9 +136,15 @@ def _curve(ledger: Ledger, unseen_parameters: int) -> StepCurve | None:
     borders = {edge for stretch in stretches for edge in (stretch.start, stretch.stop)}
     outline, _ = thin(range(start, stop + 1), step.levels[start : stop + 1], _POINTS)
     points = sorted({*map(int, outline), *borders})
-    sums = ledger.parts(High(0, step, start))
-    sums["parameters"] += unseen_parameters
-    columns = list(_replayed(step, points, collections.Counter({str(part): n for part, n in sums.items()})))
+    # Some blocks change their part where backward ends, so the sums are taken afresh there.
+    backward = step.stretch("backward")
+    turn = bisect.bisect_left(points, backward.stop) if backward else 0
+    columns = [
+        column
+        for these in (points[:turn], points[turn:])
+        if these
+        for column in _replayed(ledger, step, these, unseen_parameters)
+    ]
     parts = {part: tuple(column[part] for column in columns) for part in PARTS}
     return StepCurve(
         events=tuple(point - start for point in points),
@@ -147,13 +153,17 @@ def _curve(ledger: Ledger, unseen_parameters: int) -> StepCurve | None:
     )
 
 
-def _replayed(step: Step, points: list[int], sums: collections.Counter[str]) -> Iterator[Mapping[str, int]]:
+def _replayed(
+    ledger: Ledger, step: Step, points: list[int], unseen_parameters: int
+) -> Iterator[Mapping[str, int]]:
     done = points[0]
+    sums = collections.Counter({str(part): n for part, n in ledger.parts(High(0, step, done)).items()})
+    sums["parameters"] += unseen_parameters
     for point in points:
         for size, block in zip(step.sizes[done:point], step.subjects[done:point], strict=True):
             if block is not None:
                 sign = 1 if size > 0 else -1
-                sums[block.known_part() or "other"] += sign * block.asked
+                sums[step.part_of(block, points[0])] += sign * block.asked
                 sums["workspace"] += sign * (block.size - block.asked)
         done = point
         yield sums.copy()

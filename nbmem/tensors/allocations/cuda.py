@@ -10,12 +10,13 @@ from typing import Any
 from nbmem.cleanup import Cleanup
 from nbmem.tensors.allocations.cuda_card import Card, Snapshot
 from nbmem.tensors.allocations.events import Batch, Gap
-from nbmem.tensors.allocations.threads import other_threads
+from nbmem.tensors.allocations.threads import may_share_a_card
 from nbmem.torch_private import calls
 from nbmem.torch_private.history import CAPACITY, History
 
 _TOO_LONG = "your own memory history is on, and it is too long to read again"
 _LEAST_READ = 12_000  # entries
+_EARLY, _TRIES = 0.7, 6  # from what share of that, and how often, the counters are asked
 _LONGEST_TRACE = 300_000
 
 
@@ -27,7 +28,7 @@ class CudaSource:
 
     Most loops soon make the same blocks at the same addresses in each step. At the end of one, the
     allocator's counters can show that only more such steps have come, and no new peak. The ring is then
-    emptied unread.
+    emptied unread. Below an earlier peak they cannot, so the entries are compared with those steps'.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class CudaSource:
         self._cards: list[Card] = []
         self._started = torch.cuda.is_initialized()
         self._unread = self._length = 0  # the most on any card
+        self._tries = _TRIES
         self._regular = 0  # entries that have been read and cleared
         self._switched = True  # whether the history may have begun anew since the last read
 
@@ -76,7 +78,14 @@ class CudaSource:
         return self._unread >= (1 if self._length else 1.4) * self._worth_reading()
 
     def due_at_step(self) -> bool:
-        return self._unread >= self._worth_reading()
+        return self._unread >= (_EARLY if self._tries else 1) * self._worth_reading()
+
+    def is_worth_reading_at_step(self) -> bool:
+        """After `due_at_step`. A round may span several steps, so its end is looked for a little early."""
+        if self._unread >= self._worth_reading():
+            return True
+        self._tries -= 1
+        return self.may_pass_over and not self._length and self._only_repeats()
 
     def read(self, *, always: bool = False) -> dict[str, Batch]:
         self.poll()
@@ -90,16 +99,17 @@ class CudaSource:
         history, switched, self._switched = self._history, self._switched, False
         history.switch_on()
         alone = threading.get_ident() == self._thread and not calls.in_backward(self._torch)
-        alone = alone and not other_threads()
+        alone = alone and not may_share_a_card()
         clears = alone and history.ours and history.can_clear
         if repeats := clears and self.may_pass_over and not switched and self._only_repeats():
             history.clear(completions=history.has_completions)
         snapshot = Snapshot.take(history, self._torch.cuda.device_count(), alone)
         traces = snapshot.traces
         self._cards += [Card(index, history) for index in range(len(self._cards), len(traces))]
-        take = Card.restart if switched else Card.pass_over if repeats else Card.read
+        read = Card.read_news if self.may_pass_over else Card.read
+        take = Card.restart if switched else Card.pass_over if repeats else read
         batches = {card.device: take(card, snapshot) for card in self._cards}
-        self._unread, self._length = 0, max(map(len, traces), default=0)
+        self._unread, self._length, self._tries = 0, max(map(len, traces), default=0), _TRIES
         if clears:
             # A third of all entries only say that a free has completed, which matters only across streams.
             self._regular += self._length

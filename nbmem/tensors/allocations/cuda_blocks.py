@@ -9,7 +9,7 @@ import bisect
 import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbmem.faults import tolerate
 from nbmem.tensors.allocations.events import Held
@@ -18,17 +18,9 @@ from nbmem.units import MIB
 Entry = Mapping[str, Any]
 _UNIT = 512  # every block is a multiple of this
 _SMALL = MIB  # the largest block that comes from a small segment, and the most that is never split off
-_FACTS = operator.itemgetter("addr", "size", "action")
+FACTS = operator.itemgetter("addr", "size", "action")
+_ADDRESS = operator.itemgetter("addr")
 _MOST_TRIES = 200  # places at which the first entry comes again, in the search for a period
-
-
-class Round(NamedTuple):
-    """Events that come again and again, and each time leave the blocks as they were."""
-
-    blocks: int  # made, and as many freed
-    bytes: int  # of those blocks
-    lowest: int  # level
-    highest: int
 
 
 def blocks_in_use(segments: Iterable[Entry]) -> dict[int, Held]:
@@ -43,11 +35,12 @@ def blocks_in_use(segments: Iterable[Entry]) -> dict[int, Held]:
 def _period(entries: Sequence[Entry]) -> int | None:
     """After how many entries they repeat, from the first to the last."""
     with tolerate(KeyError, ValueError, IndexError):  # an entry of a failure has no address
-        facts, period = list(map(_FACTS, entries)), 0
+        addresses, period = list(map(_ADDRESS, entries)), 0  # they are quick to read, and rule most out
         for _ in range(_MOST_TRIES):
-            period = facts.index(facts[0], period + 1, len(facts) // 2)
-            if all(map(operator.eq, itertools.islice(facts, period, None), facts)):
-                return period
+            period = addresses.index(addresses[0], period + 1, len(addresses) // 2)
+            if all(map(operator.eq, itertools.islice(addresses, period, None), addresses)):
+                facts = list(map(FACTS, entries))
+                return period if facts[period:] == facts[:-period] else None
     return None
 
 
@@ -65,8 +58,13 @@ class Replay:
         self.addresses: list[int] = []
         self.asked: list[int] = []
         self.sizes: list[int] = []
-        self.round: Round | None = None  # if the latest entries were nothing else
+        # The entries and the events of one round, if the latest entries were nothing but rounds.
+        self.round: tuple[int, int] | None = None
         self.delays = 0  # frees that did not complete at once, because another stream used the block
+
+    def state(self) -> int:
+        """A digest of the blocks, and of the free stretches between them."""
+        return hash((frozenset(self._blocks.items()), *self._bounds))
 
     def run(self, entries: Sequence[Entry], settings: Entry, *, completions: bool) -> None:
         """Without `completions`, the trace lacks those entries, and a free is taken to complete at once.
@@ -87,9 +85,7 @@ class Replay:
 
     def _repeat(self, first: int, entries: Sequence[Entry], period: int) -> None:
         """The events from `first` on, once for each `period` of these entries."""
-        made = [size for size in self.sizes[first:] if size > 0]
-        levels = list(itertools.accumulate(self.sizes[first:], initial=self.level))
-        self.round = Round(len(made), sum(made), min(levels), max(levels)) if made else None
+        self.round = period, len(self.sizes) - first
         for column in (self.addresses, self.sizes, self.asked):
             column += column[first:] * (len(entries) // period)
         are_events = [entry["action"] in ("alloc", "free_requested") for entry in entries[:period]]

@@ -5,13 +5,15 @@ from __future__ import annotations
 import bisect
 import collections
 import dataclasses
+import itertools
 import operator
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nbmem.tensors.allocations.cuda_blocks import Entry, Replay, blocks_in_use
+from nbmem.tensors.allocations.cuda_rounds import Round, Rounds, rounds_in
 from nbmem.tensors.allocations.events import Batch, Gap
-from nbmem.tensors.allocations.threads import other_threads
+from nbmem.tensors.allocations.threads import may_share_a_card
 from nbmem.torch_private.clocks import wall_offset
 from nbmem.torch_private.history import CAPACITY, History
 
@@ -56,7 +58,8 @@ class Card:
         self.device, self._index, self._history = f"cuda:{index}", index, history
         self.cleared = False
         self.irregular = False  # whether a free has been delayed, or a replay has gone wrong
-        self._replay = Replay([])
+        self._replay, self._rounds = Replay([]), Rounds()
+        self._state = self._replay.state()  # at the last read
         self._entries = self._bytes = 0  # the allocator's totals at the last read
         self._taken = (0, 0)
         self._last: tuple[object, ...] | None = None  # the last entry read; None to go on from the snapshot
@@ -68,7 +71,7 @@ class Card:
     def final_mismatch(self) -> Gap | None:
         """After the last read. Another thread may have gone on while the snapshot was taken."""
         error = self._replay.level - self._expected
-        return _mismatch(error) if error and not other_threads() else None
+        return _mismatch(error) if error and not may_share_a_card() else None
 
     def count_afresh(self) -> None:
         self._entries, self._bytes = self._history.totals(self._index)
@@ -79,25 +82,25 @@ class Card:
 
     def only_repeats(self, peak: int) -> bool:
         """Whether the allocator's counters show only whole rounds as unread, and no level above `peak`."""
-        (entries, allocated), known = self._history.totals(self._index), self._replay.round
         level, highest = self._history.levels(self._index)
-        if known is None or level != self._expected or highest > peak:
-            return False
+        totals = self._history.totals(self._index)
+        return level == self._expected and highest <= peak and bool(self._counted_rounds(*totals))
+
+    def _counted_rounds(self, entries: int, allocated: int) -> list[Round]:
+        """Some of the known rounds that would bring the allocator's totals to these."""
         # The totals count three entries for a block: its allocation, its free and that free's completion.
-        rounds, rest = divmod(entries - self._entries, 3 * known.blocks)
-        return not rest and allocated - self._bytes == rounds * known.bytes
+        blocks, rest = divmod(entries - self._entries, 3)
+        counts = [] if rest else self._rounds.making(self._state, blocks, allocated - self._bytes)
+        return [one for one, count in counts for _ in range(min(count, _MOST_DRAWN))]
 
     def pass_over(self, snapshot: Snapshot) -> Batch:
-        """After `only_repeats`. The timeline gets the rounds' highest and lowest levels, evenly spaced."""
-        known, entries, began = self._replay.round, self._entries, self._taken[1] * 1000 - snapshot.offset
-        state = self.restart(snapshot).state
-        self._replay.round = known
-        if known is None or entries == self._entries:
-            return Batch(state=state)
-        rounds = min(_MOST_DRAWN, (self._entries - entries) // (3 * known.blocks))
-        levels = [known.highest, known.lowest] * rounds
-        apart = max(0, time.perf_counter_ns() - began) // (len(levels) + 1)
-        return Batch(levels, lambda index: began + (index + 1) * apart, levels_only=True, state=state)
+        """After `only_repeats`. The rounds' times are unknown, so they are evenly spaced."""
+        rounds = self._counted_rounds(*snapshot.totals[self._index])
+        began = self._taken[1] * 1000 - snapshot.offset
+        state, levels = self.restart(snapshot).state, _levels(rounds, self._expected)
+        apart = max(0, time.perf_counter_ns() - began) // len(levels)
+        passed = Batch(levels, lambda index: began + (index + 1) * apart, levels_only=True)
+        return Batch(state=state, passed=passed if rounds else None)
 
     def restart(self, snapshot: Snapshot) -> Batch:
         segments = snapshot.segments[self._index]
@@ -108,7 +111,26 @@ class Card:
     def _mark(self, snapshot: Snapshot) -> None:
         self._entries, self._bytes = snapshot.totals[self._index]
         self._expected = sum(segment["allocated_size"] for segment in snapshot.segments[self._index])
-        self._taken, self.cleared = snapshot.taken, False
+        self._taken, self.cleared, self._state = snapshot.taken, False, self._replay.state()
+
+    def read_news(self, snapshot: Snapshot) -> Batch:
+        """Like `read`, but the known rounds that a cleared trace begins with are only compared."""
+        trace = snapshot.traces[self._index]
+        is_whole = self.cleared and len(trace) < CAPACITY
+        if not (rounds := list(self._rounds.leading(self._state, trace)) if is_whole else []):
+            return self.read(snapshot)
+        ends = list(itertools.accumulate(one.entries for one in rounds))
+        # Each round's highest level is drawn at its middle, and its lowest at its end.
+        drawn = [
+            trace[end - 1 - back]
+            for one, end in zip(rounds, ends, strict=True)
+            for back in (one.entries // 2, 0)
+        ]
+        time_of = _times([*drawn, drawn[-1]], snapshot.offset)
+        passed = Batch(_levels(rounds, self._replay.level), time_of, levels_only=True)
+        self._bytes += sum(one.bytes for one in rounds)
+        del trace[: ends[-1]]
+        return dataclasses.replace(self.read(snapshot), passed=passed)
 
     def read(self, snapshot: Snapshot) -> Batch:
         trace, replay, bytes_before = snapshot.traces[self._index], self._replay, self._bytes
@@ -117,7 +139,7 @@ class Card:
             state, allocated = self.restart(snapshot).state, self._bytes - bytes_before
             ceiling = level_before + allocated if allocated >= 0 and snapshot.alone else None
             return Batch(state=state, gap=Gap(_OVERFLOWED if self._history.ours else _USERS, ceiling))
-        (start, mark), completions = place, self._history.has_completions
+        (start, mark), completions, state_before = place, self._history.has_completions, self._state
         replay.run(trace[start:mark], snapshot.settings, completions=completions)
         errors = [replay.level - level_before]
         replay.run(trace[mark:], snapshot.settings, completions=completions)
@@ -131,18 +153,26 @@ class Card:
         other_rounding = any(snapshot.settings.get("roundup_power2_divisions", {}).values())
         batch = self._events(snapshot.offset)
         if not (any(errors) or other_rounding):
+            if was_cleared:
+                self._learn(state_before, level_before, trace, batch)
             return batch
-        self.irregular = True
+        self.irregular, self._rounds = True, Rounds()
         return dataclasses.replace(batch, state=self.restart(snapshot).state, gap=_mismatch(max(errors)))
+
+    def _learn(self, state: int, level: int, trace: Sequence[Entry], batch: Batch) -> None:
+        """The rounds in a trace that began in `state`, at `level`."""
+        if self._replay.round is not None:
+            entries, events = self._replay.round
+            self._rounds.learn(state, level, trace[:entries], batch.sizes[:events])
+        elif len(trace) == len(batch.sizes):  # it has no other entries, such as a new segment's
+            for these in rounds_in(batch.addresses or (), batch.sizes):
+                self._rounds.learn(state, level, trace[these], batch.sizes[these])
 
     def _events(self, offset: int) -> Batch:
         replay = self._replay
         entries, sizes, addresses, asked = replay.entries, replay.sizes, replay.addresses, replay.asked
         replay.entries, replay.sizes, replay.addresses, replay.asked = [], [], [], []
-        # A time is cut to whole microseconds, so the middle of one is the best guess.
-        return Batch(
-            sizes, lambda index: _TIME(entries[index]) * 1000 + 500 - offset, addresses, asked, complete=True
-        )
+        return Batch(sizes, _times(entries, offset), addresses, asked, complete=True)
 
     def _place(self, trace: Sequence[Entry]) -> tuple[int, int] | None:
         """The first unread entry, and the last snapshot's own. None if the ring has gone past them."""
@@ -158,6 +188,16 @@ class Card:
             return mark, mark
         read = next((at for at in reversed(range(mark)) if _identity(trace[at]) == self._last), None)
         return None if read is None else (read + 1, mark)
+
+
+def _times(entries: Sequence[Entry], offset: int) -> Callable[[int], int]:
+    """A time is cut to whole microseconds, so the middle of one is the best guess."""
+    return lambda index: _TIME(entries[index]) * 1000 + 500 - offset
+
+
+def _levels(rounds: Sequence[Round], last: int) -> list[int]:
+    """What the timeline gets for rounds that are passed over."""
+    return [*(level for one in rounds for level in (one.highest, one.lowest)), last]
 
 
 def _allocated(sizes: Sequence[int]) -> int:

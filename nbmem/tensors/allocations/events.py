@@ -34,6 +34,8 @@ class Batch:
     levels_only: bool = False  # `sizes` are samples of the whole level, and stand for no blocks
     state: Mapping[int, Held] | None = None  # all blocks after these events, where the source can tell
     gap: Gap | None = None
+    # Levels from before these events, of steps that repeated earlier ones and left the blocks as they were.
+    passed: Batch | None = None
 
 
 class Source(Protocol):

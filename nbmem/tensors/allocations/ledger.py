@@ -50,7 +50,7 @@ class Ledger:
     def take(self, batch: Batch, until: int = 0) -> list[Point]:
         """Returns points for the timeline. No event from before the moment `until` is still to come."""
         self.steps.drop_if_torn()
-        points = []
+        points = self._pass_over(batch.passed) if batch.passed else []
         if not batch.sizes:
             self._follow(batch, until)
         else:
@@ -66,6 +66,13 @@ class Ledger:
             self._note(batch.gap)
         self._begun = True
         return points
+
+    def _pass_over(self, passed: Batch) -> list[Point]:
+        moment = passed.time_of(len(passed.sizes) - 1)
+        self.steps.take_all(cut_short=True)
+        self.steps.resume(self.level, self._moments.phases.at(moment))
+        self._follower.known_until = max(self._follower.known_until, moment)
+        return [(passed.time_of(index), passed.sizes[index]) for index in outline_of(passed.sizes)]
 
     def _note(self, gap: Gap) -> None:
         """Of gaps with one reason, only the one with the highest ceiling matters."""
@@ -172,7 +179,7 @@ class Ledger:
         high = high or self.steps.highs[OVERALL]
         sums = self.alive.untouched_parts.copy()
         for allocation in self.alive_after(high.step, high.events):
-            sums[allocation.known_part() or "other"] += allocation.asked
+            sums[high.step.part_of(allocation, high.events)] += allocation.asked
             sums["workspace"] += allocation.size - allocation.asked
         return sums
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 
 from nbmem.faults import shield
 from nbmem.introspect import objects
-from nbmem.introspect.frames import local_variables, stack
+from nbmem.introspect.frames import is_function, local_variables, stack
 from nbmem.introspect.walker import walk
 from nbmem.tensors.allocations.blocks_seen import BlocksSeen, Target, shows_its_locals
 from nbmem.tensors.allocations.layers import Layers
 from nbmem.tensors.allocations.moments import Moments
 from nbmem.tensors.allocations.places import Layer, UsersCode
+from nbmem.torch_private.calls import module_inputs
 from nbmem.torch_private.tensors import Native, undisturbed
 
 _MOST_SEARCHES = 30  # for a module's name
@@ -47,15 +48,24 @@ class ModelWatch:
                 self.gradients_wanted = _PASSES
         return layer
 
-    def forward_began(self, layer: Layer) -> None:
+    def forward_began(self, layer: Layer, users: Sequence[FrameType]) -> None:
+        """`users` are the frames of the user's code."""
         phases = self._moments.phases
         phases.forward_began(anew=layer in self._without_grad and phases.step == self._step)
         if phases.step != self._step:
             self._step = phases.step
             self._without_grad.clear()
             self._blocks.forget_ended()
+            functions = (it for it in users if is_function(it) and not shows_its_locals(it.f_code))
+            with undisturbed():
+                variables = [pair for frame in functions for pair in local_variables(frame).items()]
+                self._moments.add_labels(self._blocks.kept(variables))
         if not self._native.torch.is_grad_enabled():
             self._without_grad.add(layer)
+
+    def input_bytes(self, call: FrameType) -> int:
+        with undisturbed():
+            return self._blocks.bytes_in(module_inputs(local_variables(call)))
 
     def returned(self, result: object) -> None:
         if self._may_follow_graphs():
@@ -65,6 +75,10 @@ class ModelWatch:
     def assigned(self, frame: FrameType, targets: list[Target]) -> None:
         with undisturbed():
             self._moments.add_labels(self._blocks.assigned(frame, targets, graphs=self._may_follow_graphs()))
+
+    def backward_ended(self, roots: Iterable[object]) -> None:
+        with shield("following the graph"), undisturbed():
+            self._moments.add_labels(self._blocks.released(roots))
 
     def _may_follow_graphs(self) -> bool:
         """A backward pass may hold its nodes' locks."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -15,6 +16,7 @@ from nbmem.scope import Scope
 from nbmem.tensors.census.storages import Role
 
 Line = tuple[str, int]  # a file's name, and a number in it
+INDEX = re.compile(r"(?<=\[)\d+(?=\])")  # in the name of a layer or a holder
 _TIMED = "<timed "  # how IPython names the code under `%%time`
 
 
@@ -49,6 +51,8 @@ class Label(NamedTuple):
     holder: str | None = None
     owner: Layer | None = None  # of a parameter, its gradient or its optimizer state
     whole: bool = True  # whether the tensor that was seen covers the block
+    released: bool = False  # it was saved for a backward pass that is over, and it is still alive
+    kept: bool = False  # `holder` is its place in a container, where it has outlived its step
 
 
 class UsersCode:

@@ -6,7 +6,7 @@ import collections
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from nbmem.cleanup import Cleanup
@@ -229,7 +229,9 @@ class Recorder:
             self._read([source for source in self._read_at if source in due or self._is_unused(source)])
         if (tracer := self._tracer) is not None:
             tracer.check()
-            if self._has_risen(tracer.resting_since) or tracer.is_missed(time.perf_counter_ns()):
+            if self._has_risen(tracer.untraced_since):
+                tracer.trace_again()
+            elif tracer.is_missed(time.perf_counter_ns()):
                 tracer.rouse()
 
     def _is_unused(self, source: Source) -> bool:
@@ -277,9 +279,13 @@ class Recorder:
         if self._tracer is not None:
             self._tracer.training()
 
-    def _backward_ended(self) -> None:
-        if self.model is not None and self.model.gradients_wanted and self._is_outside_backward():
-            self.model.measure_gradients()
+    def _backward_ended(self, roots: Iterable[object]) -> None:
+        model, traced = self.model, self._tracer is not None and self._tracer.active
+        if model is not None and (traced or model.gradients_wanted) and self._is_outside_backward():
+            if traced:
+                model.backward_ended(roots)
+            if model.gradients_wanted:
+                model.measure_gradients()
 
     def _is_outside_backward(self) -> bool:
         """And on the cell's thread."""
@@ -291,7 +297,7 @@ class Recorder:
         if self.model is not None and self._is_outside_backward():
             self.model.first_step(optimizer, next(callers()))
             if self._tracer is not None:
-                self._tracer.rouse()
+                self._tracer.trace_again()
 
     def _stepped(self) -> None:
         if not self._on_main:
@@ -301,11 +307,12 @@ class Recorder:
 
     def _read_after_step(self, cuda: CudaSource) -> None:
         tracer = self._tracer
-        resting_since = 0 if tracer is None else tracer.resting_since
-        with self._lock, uncompiled(self._torch):
+        since = 0 if tracer is None else tracer.untraced_since
+        with self._lock, uncompiled(self._torch), shield("reading allocations"):
             try:
-                cuda.may_pass_over = resting_since is not None and resting_since < self._read_at.get(cuda, 0)
-                self._read([cuda])
+                cuda.may_pass_over = since is not None and since < self._read_at.get(cuda, 0)
+                if cuda.is_worth_reading_at_step():
+                    self._read([cuda])
             finally:
                 cuda.may_pass_over = False
             self._read_due()
@@ -321,10 +328,7 @@ class Recorder:
             try:
                 self._busy, whole = True, False
                 for source in sources:
-                    began = time.perf_counter_ns()
-                    if (batches := source.finish() if last else source.read()) is not None:
-                        self._take(source, batches, began)
-                        self._read_at[source] = began
+                    self._take(source, last=last)
                 self._moments.forget_before(min(self._read_at.values()))
                 whole = True
                 if then is not None:
@@ -341,13 +345,20 @@ class Recorder:
             self._lines.take(go_on=self._has_markers or bool(self._tracer and self._tracer.active))
         )
 
-    def _take(self, source: Source, batches: Mapping[str, Batch], began: int) -> None:
-        """A device with no events still has phases and labels to take in."""
+    def _take(self, source: Source, *, last: bool) -> None:
+        """A device with no events still has phases and labels to take in.
+
+        The events end with this call, before collecting resumes, so that they set off no collection.
+        """
+        began = time.perf_counter_ns()
+        if (batches := source.finish() if last else source.read()) is None:
+            return
         self._take_lines()
         devices = self._devices_of[source] = list({*self._devices_of.get(source, ()), *batches})
         for device in sorted(devices):
             points = self._ledger(device).take(batches.get(device, Batch()), began)
             self._curves[device].extend(points)
+        self._read_at[source] = began
 
     def _break(self) -> None:
         """After a read that was cut short. The CPU's level is checked against the census in the end."""

@@ -55,6 +55,10 @@ class Repeats:
         ):
             del models[next(iter(models))]
 
+    def longest_step(self) -> int:
+        """In events, from the start of its forward pass."""
+        return max((len(model.order) - model.forward.start for model in self._models.values()), default=0)
+
     def covers(self, step: Step, events: int) -> bool:
         """Whether that moment of the step is in a repeat of a traced forward pass."""
         match = self._around(step, _order(step), events)
@@ -179,3 +183,4 @@ def _copy(original: Allocation, block: Allocation) -> None:
     if not (block.place and block.place.traced) and original.backward == block.backward:
         block.place = original.place or block.place
         block.holder, block.owner, block.saved = original.holder, original.owner, original.saved
+        block.released = original.released

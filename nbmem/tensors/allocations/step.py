@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nbmem.tensors.allocations.alive import Allocation
+from nbmem.tensors.allocations.alive import Allocation, Part
 from nbmem.tensors.allocations.places import Layer
 
 
@@ -47,6 +47,12 @@ class Step:
         moment = self.first + events
         blocks = dict.fromkeys(itertools.chain(self.others, filter(None, self.subjects)))
         return [block for block in blocks if block.older is None and block.first < moment <= block.last]
+
+    def part_of(self, block: Allocation, events: int) -> Part:
+        """At that moment. A batch or an output is an activation only until its backward pass is over."""
+        backward = self.stretch("backward")
+        is_over = block.first < self.first or (backward is not None and events >= backward.stop)
+        return block.known_part(after_backward=is_over) or "other"
 
     def released_by_backward(self) -> list[Allocation]:
         """The blocks that it made before its backward pass, and freed in that."""

@@ -23,7 +23,7 @@ _MOST_OPTIMIZERS = 1_000
 
 class Listeners(NamedTuple):
     backward_began: calls.Notice
-    backward_ended: calls.Notice
+    backward_ended: Callable[[Any], None]  # given the tensors that it began from
     stepped: calls.Notice  # after any step but an optimizer's first
     first_step: Callable[[Any], None]  # given the optimizer
 
@@ -57,7 +57,7 @@ class StepCalls:
             finally:
                 announce((ended, perf_counter_ns(), None))
                 if not self.steady:
-                    listeners.backward_ended()
+                    listeners.backward_ended(arguments[0] if arguments else ())
 
         never_compile(torch, announced.__code__)
         patch = Patch(torch.autograd, calls.RUN_BACKWARD, functools.update_wrapper(announced, original), undo)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nbmem.tensors.allocations.alive import Alive, Allocation
+from nbmem.tensors.allocations.kept import label_kept
 from nbmem.tensors.allocations.phases import Span
 from nbmem.tensors.allocations.places import Layer
 from nbmem.tensors.allocations.repeats import Repeats
@@ -81,6 +82,8 @@ class Steps:
         self.take_all()
         for high in self.highs.values():  # a step like it may have been traced only later
             self._repeats.copy_labels(high.step, high.events)
+        if (top := self.highs.get(OVERALL)) is not None:
+            label_kept(top.step, top.events, self._alive.kept, self._repeats.longest_step())
 
     def stretches_around(self, high: High) -> list[Stretch]:
         """The phases of its step. Of many forward passes in one stretch, only the one that matters."""

@@ -18,6 +18,7 @@ from nbmem.faults import tolerate
 from nbmem.introspect.frames import running_frames
 from nbmem.patching import Patch, skipped_by_warnings
 from nbmem.tensors.allocations.torch_reach import HARMLESS, TorchReach
+from nbmem.torch_private.names import PIN_MODULE
 
 _FEEDER = "multiprocessing.queues"  # its thread makes no tensors, but may drop the last reference to one
 # Lightning redraws its bar, which shows only floats, on a subclass of rich's thread.
@@ -35,6 +36,11 @@ def other_threads() -> list[threading.Thread]:
         if thread is not current and not _module_of_work(thread).startswith(_OWN_THREADS)
         if type(thread).__name__ != "_DummyThread"  # autograd's, which the profiler follows
     ]
+
+
+def may_share_a_card() -> bool:
+    """Whether another thread may allocate on a GPU. A DataLoader's takes only the host's pinned memory."""
+    return any(_module_of_work(thread) != PIN_MODULE for thread in other_threads())
 
 
 def _module_of_work(thread: threading.Thread) -> str:

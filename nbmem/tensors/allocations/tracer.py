@@ -21,6 +21,7 @@ from nbmem.introspect.frames import callers, local_variables, stack
 from nbmem.scope import Scope
 from nbmem.tensors.allocations.blocks_seen import Target, targets_by_line
 from nbmem.tensors.allocations.lines import LineLog
+from nbmem.tensors.allocations.loops import Loops, Site
 from nbmem.tensors.allocations.model_watch import ModelWatch
 from nbmem.tensors.allocations.moments import Moments
 from nbmem.tensors.allocations.places import Layer, Line, Place, UsersCode
@@ -38,7 +39,7 @@ _FOR_LINES = 100_000  # the least to spend on code without markers, whose lines 
 _LEAST_LULL = 200_000_000  # nanoseconds
 _MOST_IDLE_RESTS = 4  # in a row
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_OUR_SLOW_FUNCTIONS = ("_read", "__bool__", "first_step", "measure_gradients", "stop")
+_OUR_SLOW_FUNCTIONS = ("_read", "__bool__", "first_step", "_backward_ended", "stop")
 
 
 class _Kind(enum.Enum):
@@ -68,6 +69,8 @@ class Tracer:
         self._left = _REVIEW
         self._awake = self._closed = False
         self.resting_since: int | None = time.perf_counter_ns()
+        self._learnt_at = self.resting_since  # the last rest, but for those on coming to a known loop
+        self._loops, self._has_grad = Loops(), torch.is_grad_enabled
         self._repeating: int | None = None  # how long a step takes, if that is why it rests
         self._patience = 0.5  # it doubles with each such rest, since a lull may be only a slow batch
         self._kinds: dict[int, _Kind] = {}  # by the code's id, which is quicker to hash
@@ -91,6 +94,11 @@ class Tracer:
         return self.resting_since is None
 
     @property
+    def untraced_since(self) -> int | None:
+        """Since when it has traced no step, though it may have woken between two loops."""
+        return None if self.active else self._learnt_at
+
+    @property
     def repeating(self) -> bool:
         """Whether it rests because the steps repeat."""
         return self._repeating is not None
@@ -111,6 +119,11 @@ class Tracer:
         if not any(self._kind(frame.f_code) is _Kind.RESIZING for frame in callers()):
             self._idle_rests = 0
             self._switch.on()
+
+    def trace_again(self) -> None:
+        """The steps have changed, so a known loop's too are worth seeing."""
+        self._loops.forget()
+        self.rouse()
 
     def check(self) -> None:
         """Python drops a trace function that an interrupt lands in, and a debugger replaces it."""
@@ -183,8 +196,10 @@ class Tracer:
         layer = self._model.called(local_variables(frame).get("self"), outer, frame)
         self._busy_at, self._idle_rests = self._credit.spent, 0
         if outer is None and not self._phases.in_backward:
-            step = self._phases.step
-            self._model.forward_began(layer)
+            users, step = self._users(frame), self._phases.step
+            if self._rest_if_known(frame, users, layer):
+                return None
+            self._model.forward_began(layer, users)
             if self._phases.step != step or not self._lasting:
                 self._lasting = set(map(id, stack(frame)))
             if self._rest_if_repeating(frame, _STEPS):
@@ -262,6 +277,7 @@ class Tracer:
             self._busy_at = self._credit.spent
             self._assigning.clear()
             self._entered.clear()
+            self._loops.latest.clear()
             if not self._idle_rests:
                 self._lasting = set(map(id, stack(frame)))
             if self.log is not None:
@@ -305,9 +321,8 @@ class Tracer:
     def _slow_call(self, frame: FrameType | None) -> FrameType | None:
         """The outermost call of a library that has begun since the last step, such as the loading of a
         batch. Otherwise one of the user's functions, further out with each rest."""
-        frames = list(stack(frame))
-        users = [each for each in frames if self._kind(each.f_code) is _Kind.USERS]
-        inside = list(itertools.takewhile(lambda each: not users or each is not users[-1], frames))
+        users = self._users(frame)
+        inside = itertools.takewhile(lambda each: not users or each is not users[-1], stack(frame))
         new = [
             each for each in inside if id(each) not in self._lasting and not each.f_code.co_flags & _RESUMABLE
         ]
@@ -322,20 +337,37 @@ class Tracer:
         steps = step - self._first_step
         if steps < wanted or (self.log is not None and self._credit.spent < _FOR_LINES):
             return False
-        users = (each for each in stack(frame) if self._kind(each.f_code) is _Kind.USERS)
-        loop = next((each for each in users if self._entered.get(id(each), -2) < step - 1), None)
+        loop = next((each for each in self._users(frame) if self._entered.get(id(each), -2) < step - 1), None)
         self._review(frame)
         self._rest(loop if self._credit.allows_a_start() else None)
         self._repeating = (time.perf_counter_ns() - self._began) // steps
+        self._loops.repeated(self._repeating, loop)
         self._patience *= 2
         self.on_change()
         return True
+
+    def _rest_if_known(self, frame: FrameType, users: list[FrameType], layer: Layer) -> bool:
+        """At the call of an outermost module."""
+        learnt_at = self._learnt_at
+        self._left -= _LINE * len(users)
+        site = Site.of(users, layer, self._has_grad())
+        if (step := self._loops.step_at(site, self._model.input_bytes(frame))) is None:
+            return False
+        self._review(frame)
+        self._rest(self._loops.running(users) if self._credit.allows_a_start() else None)
+        self._repeating, self._learnt_at = step, learnt_at
+        self.on_change()
+        return True
+
+    def _users(self, frame: FrameType | None) -> list[FrameType]:
+        """From the innermost."""
+        return [each for each in stack(frame) if self._kind(each.f_code) is _Kind.USERS]
 
     def _rest(self, until_the_end_of: FrameType | None) -> None:
         self._switch.off(until_the_end_of)
         now, self._awake = time.perf_counter_ns(), False
         if self.active:
-            self.resting_since = now
+            self.resting_since = self._learnt_at = now
             self._stamps.append((now, None))
             if self.log is not None:
                 self.log.on, self.log.stopped = False, now

@@ -114,6 +114,96 @@ def test_a_validation_that_follows_the_training_has_its_layer(k, device):
     assert sorted(largest) == [("gate", "temporaries", 16 * MIB), ("up", "temporaries", 16 * MIB)]
 
 
+EPOCHS = """
+def one_pass(loader, training):
+    for rows in loader:
+        with torch.set_grad_enabled(training):
+            loss = net(torch.ones(rows[0], 64, device=device)).sum()
+        if training:
+            adam.zero_grad()
+            loss.backward()
+            adam.step()
+def run(kinds):
+    rows = [8]
+    loader = torch.utils.data.DataLoader(range(6), None, collate_fn=lambda _: rows)
+    for training, rows[0] in kinds:
+        one_pass(loader, training)
+"""
+COUNTS_MODULES_TRACED = """
+from nbmem.tensors.allocations.model_watch import ModelWatch
+def counted(watch, result, returned=ModelWatch.returned):
+    traced.append(None)
+    returned(watch, result)
+traced, ModelWatch.returned = [], counted
+"""
+
+
+def test_later_epochs_are_not_traced_again(kernel, device):
+    (kernel.folder / "engine.py").write_text(ENGINE)
+    kernel.run(f"import engine\ndevice = {device!r}\nnet = engine.Net().to(device)")
+    kernel.run("adam = torch.optim.Adam(net.parameters())" + EPOCHS + COUNTS_MODULES_TRACED)
+    counts = []
+    for epochs in (2, 12):
+        kernel.run("traced.clear()")
+        tracked(kernel, device, f"run([(True, 8), (False, 8)] * {epochs})")
+        counts.append(kernel.value("len(traced)"))
+
+    assert 0 < counts[1] <= counts[0]
+
+
+@pytest.mark.parametrize("before", ["[(True, 8)] * 4", "[(True, 8), (False, 8)] * 3"])
+def test_an_evaluation_on_the_training_loader_has_its_layer(k, device, before):
+    k.run(EPOCHS)
+    use, _ = tracked(k, device, f"run({before} + [(False, 16384)])")
+
+    assert (use["peak_source"], use["phases"]["forward"]["peak"]) == ("engine.py:9", use["peak"])
+    assert {row["module"].split(".")[-1] for row in use["peak_tensors"][:2]} == {"gate", "up"}
+
+
+KEEPS = """import collections, types
+def run():
+    recent, log = collections.deque(maxlen=12), types.SimpleNamespace(outputs=[])
+    for _ in range(20):
+        out = net(torch.ones(4096, 64, device=device))
+        adam.zero_grad()
+        out.pow(2).sum().backward({options})
+        adam.step()
+        {keep}
+"""
+
+
+@pytest.mark.parametrize(
+    ("keep", "holder", "least"),
+    [
+        ("recent.append(out.detach())", "recent[*]", 11),
+        ("log.outputs.append(out.detach())", "log.outputs[*]", 18),
+    ],
+)
+def test_what_a_function_kept_from_earlier_steps_has_its_container_and_line(k, device, keep, holder, least):
+    k.run(KEEPS.format(options="", keep=keep))
+    use, _ = tracked(k, device, "run()")
+
+    (kept,) = (row for row in use["peak_tensors"] if row["holder"] == holder)
+    assert (kept["role"], kept["module"], kept["source"]) == ("temporaries", "net.h[2].down", "engine.py:10")
+    assert kept["count"] in (least, least + 1)
+    assert use["phases"]["forward"]["parts"]["activations"] // MIB in (14, 15, 16)
+    assert use["phases"]["optimizer"]["parts"]["activations"] == 0
+
+
+@pytest.mark.parametrize(("options", "activations"), [("", 0), ("retain_graph=True", 16)])
+def test_an_output_is_an_activation_only_while_a_graph_holds_it(k, device, options, activations):
+    k.run(
+        "def run():\n    x = torch.ones(4096, 64, device=device)\n    out = net(x)\n"
+        f"    loss = out.pow(2).sum()\n    loss.backward({options})\n    adam.step()"
+    )
+    use, _ = tracked(k, device, "run()")
+
+    assert use["phases"]["forward"]["parts"]["activations"] // MIB in (15, 16)
+    assert use["phases"]["optimizer"]["parts"]["activations"] == activations * MIB
+    assert use["step"]["parts"]["activations"][-1] == activations * MIB
+    assert max(map(sum, zip(*use["step"]["parts"].values(), strict=True))) == use["peak"]
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpointed_model_saves_only_its_blocks_inputs(k, device, reentrant):
     k.run(f"net.reentrant = {reentrant}")

@@ -134,6 +134,46 @@ def test_steps_that_only_repeat_are_left_unread_and_nothing_is_missed(start_kern
     assert sum(k.value("entries")) < made  # each block has two entries at least
 
 
+COUNTS_EVENTS_FOLLOWED = """
+from nbmem.tensors.allocations.follower import Follower
+def counted(follower, batch, until, follow=Follower.follow):
+    followed.append(len(batch.sizes) if batch.complete else 0)
+    return follow(follower, batch, until)
+followed, Follower.follow = [], counted
+"""
+# A new batch is made before the last one ends, so addresses take turns. Validation breaks the rhythm.
+EPOCHS = """def fit(odd):
+    loader = torch.utils.data.DataLoader(range(400), None, num_workers=1, pin_memory=True)
+    for epoch in range(20):
+        for i in loader:
+            batch = ones(2)
+            first = ones(64)
+            if (epoch, i) != odd:
+                del first
+            second = ones(64)
+            first = second = None
+            step(1)
+        with torch.no_grad():
+            for _ in range(7):
+                net(ones(1).view(-1, 2048))
+"""
+
+
+@pytest.mark.parametrize("odd", [None, (8, 0), (8, 201)])
+def test_below_an_earlier_peak_repeats_are_only_compared_and_nothing_is_missed(kernel, odd):
+    kernel.run(PRELUDE + "build()\nstep(1)" + COUNTS_EVENTS_FOLLOWED + EPOCHS)
+    made = kernel.value("torch.cuda.memory_stats()['allocation.all.allocated']")
+    wanted = true_peak(kernel, f"fit({odd})")
+    made = kernel.value("torch.cuda.memory_stats()['allocation.all.allocated']") - made
+
+    use = use_of(kernel, f"%%memtrack\nfit({odd})")
+
+    assert (use["peak"], use["peak_exact"]) == (wanted, True)
+    assert sum(kernel.value("followed")) < made  # each block has two events
+    (values,) = (s["values"] for s in kernel.report()["timeline"]["series"] if s["name"] == "cuda:0")
+    assert max(values) == wanted
+
+
 @pytest.mark.parametrize("setting", ["expandable_segments:True", "max_split_size_mb:21"])
 def test_the_allocators_settings_are_heeded(start_kernel, setting):
     k = start_kernel(env={"PYTORCH_CUDA_ALLOC_CONF": setting})

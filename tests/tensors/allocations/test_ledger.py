@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import nbmem
-from nbmem.tensors.allocations import follower, tracer
+from nbmem.tensors.allocations import follower, loops, tracer
 from nbmem.tensors.allocations.alive import Allocation
 from nbmem.tensors.allocations.cpu import CpuSource
 from nbmem.tensors.allocations.recorder import Recorder
@@ -140,6 +140,7 @@ def test_a_few_traced_steps_do_not_have_the_hundreds_around_them_followed(cells,
     monkeypatch.setattr(profiler.Profiler, "has_addresses", lambda self: False)
     monkeypatch.setattr(CpuSource, "due", lambda self: False)
     monkeypatch.setattr(tracer, "_FOR_LINES", 0)
+    monkeypatch.setattr(loops.Loops, "step_at", lambda *_: None)  # so that each loop is traced
     with nbmem.track(show=False) as tracked:
         *_, few, many = map(blocks_followed, (300, 300, 5, 500))
     with nbmem.track(show=False) as short:
