@@ -41,6 +41,7 @@ ON_CUDA = {
     for function in (
         cuda.resnet,
         cuda.epochs,
+        cuda.keeping,
         cuda.size,
         cuda.late,
         inside.resnet_modules,

@@ -19,7 +19,7 @@ _BELOW = "`%%memtrack`, below an earlier peak"
 
 
 def _below_an_earlier_peak(running: Kernel, loop: str) -> float:
-    """Then the allocator's counters cannot vouch for any step, and all are read."""
+    """Then the allocator's counters cannot vouch for any step, and all are compared."""
     running.run("torch.empty(2**30, device='cuda');")
     took = seconds(running, f"%%memtrack\n{loop}")
     running.run("torch.cuda.empty_cache()\nstep()\ntorch.cuda.reset_peak_memory_stats()")
@@ -50,11 +50,20 @@ def resnet() -> Iterator[Figure]:
         yield from _timed(f"ResNet-18, {size}", running, loop, {_BELOW: below})
 
 
-def epochs() -> Iterator[Figure]:
-    """Each pass over a loader has its first steps traced, in case it is a validation."""
+def _in_a_file(what: str, loop: str) -> Iterator[Figure]:
     with kernel(workloads.CUDA_RESNET, LOAD, workloads.ENGINE, "import engine") as running:
-        loop = "engine.fit(model, optimizer, torch.utils.data.DataLoader([(x, y)] * 30, batch_size=None), 30)"
-        yield from _timed("ResNet-18, 30 epochs of 30 steps", running, loop, {})
+        running.run("torch.cuda.reset_peak_memory_stats()")  # the first step had a larger batch
+        yield from _timed(f"ResNet-18, {what}", running, loop, {})
+
+
+def epochs() -> Iterator[Figure]:
+    loop = "engine.fit(model, optimizer, engine.loader(30), engine.loader(8), 26)"
+    return _in_a_file("26 epochs with validation", loop)
+
+
+def keeping() -> Iterator[Figure]:
+    """No step leaves the blocks as they were, so each is followed."""
+    return _in_a_file("keeping each loss", "engine.train(model, optimizer, engine.loader(800), [])")
 
 
 def size() -> Iterator[Figure]:

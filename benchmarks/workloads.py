@@ -81,13 +81,31 @@ def step(rows):
 )
 
 ENGINE = """%%writefile engine.py
+import torch
 from torch import nn
-def fit(model, optimizer, loader, epochs):
+def loader(batches):
+    batch = torch.randn(2, 3, 32, 32), torch.zeros(2, dtype=torch.long)
+    return torch.utils.data.DataLoader([batch] * batches, batch_size=None)
+def loss_of(model, x, y):
+    return nn.functional.cross_entropy(model(x.cuda()), y.cuda())
+def train(model, optimizer, loader, losses=None):
+    model.train()
+    for x, y in loader:
+        optimizer.zero_grad()
+        loss = loss_of(model, x, y)
+        loss.backward()
+        optimizer.step()
+        if losses is not None:
+            losses.append(loss.detach())
+@torch.no_grad()
+def validate(model, loader):
+    model.eval()
+    for x, y in loader:
+        loss_of(model, x, y)
+def fit(model, optimizer, training, validation, epochs):
     for epoch in range(epochs):
-        for x, y in loader:
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(x), y).backward()
-            optimizer.step()
+        train(model, optimizer, training)
+        validate(model, validation)
 """
 
 
