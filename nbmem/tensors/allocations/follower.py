@@ -27,7 +27,7 @@ class Follower:
         self._device, self._alive, self._steps, self._moments = device, alive, steps, moments
         self.known_until = 0  # the moment up to which spans and labels have been taken in
         self.missed_free = False  # whether an address was given out while it was still in use here
-        self._followed: set[int] = set()  # a hash of each step's first level and its sizes
+        self._followed: dict[int, int] = {}  # the highest first level, by a hash of a step's sizes
 
     def follow(self, batch: Batch, until: int) -> list[int]:
         """Returns the level after each event. `until` is a moment at or after the last of them."""
@@ -59,19 +59,27 @@ class Follower:
         return marks
 
     def _repeats(self, batch: Batch, marks: Sequence[_Mark]) -> list[tuple[int, int]]:
-        """Runs of steps just like one that was followed, each by its first mark and the next step's."""
+        """Runs of steps that need not be followed, each by its first mark and the next step's.
+
+        Of steps with the same sizes, only the one that begins highest can have the highest of anything.
+        """
         if not batch.complete or any(not isinstance(mark, Span) for _, mark in marks):
             return []
         numbers = [self._steps.span.step, *(mark.step for _, mark in marks if isinstance(mark, Span))]
         starts = [at for at, (before, number) in enumerate(itertools.pairwise(numbers)) if before != number]
-        runs: list[tuple[int, int]] = []
+        highest: dict[int, int] = {}  # a step's first mark, by the hash
         level, done = self._steps.levels[-1], 0
         for first, last in itertools.pairwise(starts):
             start, stop = marks[first][0], marks[last][0]
             level, done = level + sum(batch.sizes[done:start]), start
-            if (key := hash((level, *batch.sizes[start:stop]))) not in self._followed:
-                self._followed.add(key if len(self._followed) < _MOST_REMEMBERED else 0)
-            elif start < stop:
+            if level > self._followed.get(key := hash(tuple(batch.sizes[start:stop])), -1):
+                self._followed[key], highest[key] = level, first
+        if len(self._followed) > _MOST_REMEMBERED:
+            self._followed.clear()
+        runs: list[tuple[int, int]] = []
+        followed = set(highest.values())
+        for first, last in itertools.pairwise(starts):
+            if first not in followed and marks[first][0] < marks[last][0]:
                 runs.append((runs.pop()[0] if runs and runs[-1][1] == first else first, last))
         return runs
 
@@ -79,20 +87,21 @@ class Follower:
         """Only the first and the last event at each address are looked at."""
         steps, alive, phases = self._steps, self._alive, self._moments.phases
         steps.take_all()
-        these, number = slice(events.start, events.stop), steps.clock
+        these, number = slice(events.start, events.stop), steps.clock - events.start
         addresses = (batch.addresses or ())[these]
         firsts = dict(zip(reversed(addresses), reversed(events), strict=True))
         for address, last in dict(zip(addresses, events, strict=True)).items():
             first = firsts[address]
             if batch.sizes[first] < 0 and (old := alive.remove(address, -batch.sizes[first])):
-                old.last, old.ended_in_backward = number, phases.at(batch.time_of(first)).phase == "backward"
+                old.last = number + first
+                old.ended_in_backward = phases.at(batch.time_of(first)).phase == "backward"
             if (size := batch.sizes[last]) > 0:
                 span, asked = phases.at(moment := batch.time_of(last)), (batch.asked or batch.sizes)[last]
-                new = Allocation(size, asked, number, span.phase == "backward", span.place)
+                new = Allocation(size, asked, number + last, span.phase == "backward", span.place)
                 alive.by_address[address] = new
                 self._date(new, moment)
         levels = list(itertools.accumulate(batch.sizes[these], initial=steps.levels[-1]))[1:]
-        steps.resume(levels[-1], following)
+        steps.resume(levels[-1], following, len(events))
         return levels
 
     def _take(self, batch: Batch, events: range, marks: Sequence[_Mark]) -> list[int]:

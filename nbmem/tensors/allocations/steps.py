@@ -67,9 +67,9 @@ class Steps:
         """At the end, or before events that will not be followed."""
         self._take(all_of_it=True, cut_short=cut_short)
 
-    def resume(self, level: int, span: Span) -> None:
-        """After `take_all` and such events, which count as one."""
-        self._first, self.levels, self._starts = self._first + 1, [level], [_Start(span, 0)]
+    def resume(self, level: int, span: Span, events: int = 1) -> None:
+        """After `take_all` and such events. If their number is unknown, they count as one."""
+        self._first, self.levels, self._starts = self._first + events, [level], [_Start(span, 0)]
 
     def drop_if_torn(self) -> None:
         """An interrupt can land between an event's entries in the log. The steps in it are then given up."""

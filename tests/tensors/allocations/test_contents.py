@@ -190,6 +190,19 @@ def test_what_a_function_kept_from_earlier_steps_has_its_container_and_line(k, d
     assert use["phases"]["optimizer"]["parts"]["activations"] == 0
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("device", ["cuda:0"])
+def test_a_long_leak_has_all_its_tensors_though_most_steps_are_passed_over(k, device):
+    k.run(KEEPS.format(options="", keep="log.outputs.append(out.detach())").replace("(20)", "(900)"))
+    k.run("torch.cuda.reset_peak_memory_stats()")
+    use, _ = tracked(k, device, "run()")
+
+    kept = use["peak_tensors"][0]
+    assert (use["peak"], use["peak_exact"]) == (k.value("torch.cuda.max_memory_allocated()"), True)
+    assert (kept["holder"], kept["source"]) == ("log.outputs[*]", "engine.py:10")
+    assert kept["count"] in (897, 898, 899)
+
+
 @pytest.mark.parametrize(("options", "activations"), [("", 0), ("retain_graph=True", 16)])
 def test_an_output_is_an_activation_only_while_a_graph_holds_it(k, device, options, activations):
     k.run(
