@@ -17,7 +17,7 @@ from nbmem.tensors.census.storages import Role, Storage
 Part = Role | Literal["workspace"]
 _ADDRESS = operator.attrgetter("address")
 _LASTING = ("parameters", "optimizer")
-_MOST_GUESSES, _MOST_KEPT = 64, 200
+_MOST_GUESSES, _MOST_KEPT = 64, 5_000
 
 
 # By whether a block was made, and whether it was freed, during a backward pass.
@@ -42,18 +42,26 @@ class Allocation:
     line: int | None = None  # the cell's; likewise
     part: Part | None = None
     saved: bool = False  # an autograd graph was seen to hold it
-    released: bool = False  # and it outlived that graph's backward pass
+    released: int | None = (
+        None  # the event before which that graph's backward pass ended, if it outlived that
+    )
+    reused: bool = False  # and a later graph saved it too
     holder: str | None = None
     keeper: str | None = None  # its place in a container, after its step
     owner: Layer | None = None
     older: Storage | None = None  # what it was, if it is from before the start
     survivor: Storage | None = None  # and what it is at the end
 
+    def copy_saving(self, original: Allocation) -> None:
+        """From the block that was made at the same point of another step."""
+        self.saved = original.saved
+        self.released = original.released and original.released - original.first + self.first
+
     def known_part(self, *, after_backward: bool = False) -> Part | None:
         """The one that it was given, or else the one that its life suggests."""
         if self.part is not None:
             return self.part
-        if self.saved and not (self.released and after_backward):
+        if self.saved and (self.released is None or not after_backward):
             return "activations"
         if self.ended_in_backward is None:
             return None
@@ -134,20 +142,21 @@ class Alive:
                 allocation.part = part
             alike.sort(key=_likelihood_of_ending)
 
-    def label(self, label: Label) -> None:
+    def label(self, label: Label, event: int) -> None:
+        """`event` is the ledger's number for the next one."""
         block = self.at(label.address)
         if block is None or block.asked != label.bytes:
             block = _likeliest(self.by_size.get(label.bytes, ()), label)
         if block is None:
             return
         if label.released:
-            block.released = True
+            block.released = event
         elif label.kept:
-            if block.part is None and block.keeper is None:
+            if block.part is None and block.keeper != label.holder:
                 self.kept.append(block)
             block.keeper = label.holder
         elif label.role == "activations":
-            block.released = False
+            block.released, block.reused = None, block.reused or block.released is not None
             # A batch that is a slice of the data does not make all the data an activation.
             block.saved |= label.whole or bool(block.place and block.place.layer)
         elif label.role is not None:
@@ -190,9 +199,9 @@ def _likeliest(alike: Sequence[Allocation], label: Label) -> Allocation | None:
     if label.role == "activations":
         return next((one for one in latest if one.part is None and not (one.saved or one.backward)), None)
     if label.released:
-        return next((one for one in latest if one.saved and not one.released), None)
+        return next((one for one in latest if one.saved and one.released is None), None)
     if label.kept:
-        return next((one for one in latest if one.part is None and one.keeper is None), None)
+        return None
     if label.role is None:
         return next((one for one in latest[:1] if one.part is None), None)
     if any(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dis
 import itertools
 import weakref
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from nbmem.faults import tolerate
 from nbmem.introspect import objects
 from nbmem.introspect.frames import is_function, local_variables
+from nbmem.introspect.paths import key_step
 from nbmem.introspect.walker import breadth_first, held_by
 from nbmem.tensors.allocations.places import Label
 from nbmem.tensors.census.storages import name_of
@@ -20,7 +22,8 @@ from nbmem.torch_private.tensors import Native
 
 Target = tuple[str, str | None]  # a variable, and the attribute of it that is set
 _MOST_ITEMS = 16  # of a container of results
-_MOST_OBJECTS, _MOST_KEPT = 150, 6  # in the search for what steps have kept; the second is of a container
+_MOST_OBJECTS, _MOST_KEPT = 150, 8  # in the search for what steps have kept; the second is of a container
+_MOST_NEW_NODES = 500  # of a loss that no variable had, as in `scaler.scale(loss).backward()`
 _CONTAINERS = (list, tuple, dict)
 
 
@@ -109,10 +112,10 @@ class BlocksSeen:
         native, alive = self._native, {it: saved for it, saved in self._saved.items() if it() is not None}
         wanted = {node for saved in alive.values() for node in saved.nodes}
         pending = [native.grad_fn(root) for root in roots if objects.is_a(root, native.tensor)]
-        spent, seen = set(), set()
-        while pending and wanted:
+        spent, seen = set(), set[int]()
+        while pending and wanted and len(seen) < len(self._nodes) + _MOST_NEW_NODES:
             node = pending.pop()
-            if node is None or (number := node_number(node)) not in self._nodes or number in seen:
+            if node is None or (number := node_number(node)) in seen:
                 continue
             seen.add(number)
             if number in wanted and native.saved_by(native.wrapped_by(node) or node) is None:
@@ -131,7 +134,7 @@ class BlocksSeen:
             self.work += 1
             if objects.is_a(value, (native.tensor, native.optimizer)):
                 return ()
-            return (pair for pair in held_by(path, value, _MOST_KEPT) if _may_keep(*pair))
+            return (pair for pair in _latest_in(path, value) if _may_keep(*pair))
 
         roots = [pair for pair in variables if _may_keep(*pair) and not objects.is_a(pair[1], native.tensor)]
         found = breadth_first(roots, inside, _MOST_OBJECTS)
@@ -149,6 +152,18 @@ class BlocksSeen:
         with tolerate(RuntimeError):  # it has no storage of its own
             return weakref.ref(self._native.storage(tensor))
         return None
+
+
+def _latest_in(path: str, value: Any) -> Iterator[tuple[str, object]]:
+    """Its attributes, and a container's last items."""
+    if objects.is_a(value, dict):
+        items = list(itertools.islice(reversed(dict.items(value)), _MOST_KEPT))
+        yield from ((path + ("[*]" if type(key) is int else key_step(key)), item) for key, item in items)
+    for kind in (list, collections.deque):
+        if objects.is_a(value, kind):
+            last = list(itertools.islice(kind.__reversed__(value), _MOST_KEPT))
+            yield from ((f"{path}[*]", item) for item in last)
+    yield from held_by(path, value, _MOST_KEPT if objects.is_a(value, tuple) else 0)
 
 
 def _may_keep(path: str, value: object) -> bool:

@@ -6,6 +6,7 @@ import bisect
 import collections
 import dataclasses
 import operator
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from nbmem.records.public.thinning import thin
 from nbmem.tensors.allocations.alive import Allocation
 from nbmem.tensors.allocations.layers import Layers
 from nbmem.tensors.allocations.ledger import Ledger
-from nbmem.tensors.allocations.places import INDEX, Layer, Line, UsersCode
+from nbmem.tensors.allocations.places import Layer, Line, UsersCode
 from nbmem.tensors.allocations.step import Step
 from nbmem.tensors.allocations.steps import OVERALL, High
 from nbmem.tensors.census.storages import Storage
@@ -22,6 +23,7 @@ from nbmem.units import MIB
 
 _MOST_TENSORS = 20
 _POINTS = 160
+_INDEX = re.compile(r"(?<=\[)\d+(?=\])")
 _BYTES = operator.attrgetter("bytes")
 
 
@@ -81,8 +83,8 @@ def _rows(
             groups[block.role, block.path.pattern].append(block)
         else:
             role, line, layer, holder = _described(block, high)
-            kind = layer and (INDEX.sub("", layer.name), layer.kind)
-            groups[role, line, kind, holder and INDEX.sub("", holder)].append(block)
+            kind = layer and (_INDEX.sub("", layer.name), layer.kind)
+            groups[role, line, kind, holder and _INDEX.sub("", holder)].append(block)
     for members in groups.values():
         some = members if len(members) <= 1_000 else [*members[:500], *members[-500:]]
         tensors = [_described(block, high) for block in some]
@@ -120,9 +122,9 @@ def _common_name(names: Iterable[str | None]) -> str | None:
     known = [name for name in dict.fromkeys(names) if name]
     if not known:
         return None
-    columns = zip(*map(INDEX.findall, known), strict=False)
+    columns = zip(*map(_INDEX.findall, known), strict=False)
     indices = iter([column[0] if len(set(column)) == 1 else "*" for column in columns])
-    return INDEX.sub(lambda _: next(indices, "*"), known[0])
+    return _INDEX.sub(lambda _: next(indices, "*"), known[0])
 
 
 def _curve(ledger: Ledger, unseen_parameters: int) -> StepCurve | None:

@@ -40,7 +40,7 @@ class CudaSource:
         self._cards: list[Card] = []
         self._started = torch.cuda.is_initialized()
         self._unread = self._length = 0  # the most on any card
-        self._tries = _TRIES
+        self._tries, self._risen = _TRIES, False
         self._regular = 0  # entries that have been read and cleared
         self._switched = True  # whether the history may have begun anew since the last read
 
@@ -65,7 +65,10 @@ class CudaSource:
         self._switched = True
 
     def poll(self) -> bool:
-        self._unread = max((card.unread() for card in self._cards), default=0)
+        unread = {card: card.unread() for card in self._cards}
+        self._unread = max(unread.values(), default=0)
+        # Reading a rise soon lets the tracer see the steps that caused it. The user's ring may be long.
+        self._risen = self._history.ours and any(card.has_risen() for card in unread if unread[card])
         if not self._history.has_completions:  # the totals count three entries for a block, and it has two
             self._unread -= self._unread // 3
         return self._unread > (0.7 * CAPACITY if self._history.ours else 1.4 * self._worth_reading())
@@ -75,7 +78,7 @@ class CudaSource:
 
     def due(self) -> bool:
         """On a ring that we empty, it waits longer: only a read at a step's end can leave repeats unread."""
-        return self._unread >= (1 if self._length else 1.4) * self._worth_reading()
+        return self._risen or self._unread >= (1 if self._length else 1.4) * self._worth_reading()
 
     def due_at_step(self) -> bool:
         return self._unread >= (_EARLY if self._tries else 1) * self._worth_reading()
@@ -109,7 +112,8 @@ class CudaSource:
         read = Card.read_news if self.may_pass_over else Card.read
         take = Card.restart if switched else Card.pass_over if repeats else read
         batches = {card.device: take(card, snapshot) for card in self._cards}
-        self._unread, self._length, self._tries = 0, max(map(len, traces), default=0), _TRIES
+        self._unread, self._length = 0, max(map(len, traces), default=0)
+        self._tries, self._risen = _TRIES, False
         if clears:
             # A third of all entries only say that a free has completed, which matters only across streams.
             self._regular += self._length

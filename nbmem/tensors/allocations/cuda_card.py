@@ -12,10 +12,11 @@ from collections.abc import Callable, Sequence
 
 from nbmem.tensors.allocations.cuda_blocks import Entry, Replay, blocks_in_use
 from nbmem.tensors.allocations.cuda_rounds import Round, Rounds, rounds_in
-from nbmem.tensors.allocations.events import Batch, Gap
+from nbmem.tensors.allocations.events import CLEARLY_HIGHER, Batch, Gap
 from nbmem.tensors.allocations.threads import may_share_a_card
 from nbmem.torch_private.clocks import wall_offset
 from nbmem.torch_private.history import CAPACITY, History
+from nbmem.units import MIB
 
 _OVERFLOWED = "allocations came faster than torch's memory history could be read"
 _USERS = "your own memory history is on, and it does not keep enough for nbmem to read"
@@ -60,13 +61,17 @@ class Card:
         self.irregular = False  # whether a free has been delayed, or a replay has gone wrong
         self._replay, self._rounds = Replay([]), Rounds()
         self._state = self._replay.state()  # at the last read
-        self._entries = self._bytes = 0  # the allocator's totals at the last read
+        self._entries = self._bytes = self._highest = 0  # the allocator's totals and peak at the last read
         self._taken = (0, 0)
         self._last: tuple[object, ...] | None = None  # the last entry read; None to go on from the snapshot
         self._expected = 0  # the level at that snapshot
 
     def unread(self) -> int:
         return abs(self._history.totals(self._index)[0] - self._entries)
+
+    def has_risen(self) -> bool:
+        """Whether the allocator's lifetime peak has become clearly higher since the last read."""
+        return self._history.levels(self._index)[1] > CLEARLY_HIGHER * self._highest + MIB
 
     def final_mismatch(self) -> Gap | None:
         """After the last read. Another thread may have gone on while the snapshot was taken."""
@@ -110,6 +115,7 @@ class Card:
 
     def _mark(self, snapshot: Snapshot) -> None:
         self._entries, self._bytes = snapshot.totals[self._index]
+        self._highest = self._history.levels(self._index)[1]
         self._expected = sum(segment["allocated_size"] for segment in snapshot.segments[self._index])
         self._taken, self.cleared, self._state = snapshot.taken, False, self._replay.state()
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+CLEARLY_HIGHER = 1.05  # a peak that has risen by this factor has its steps traced again
+
 
 class Held(NamedTuple):
     """A block in use."""

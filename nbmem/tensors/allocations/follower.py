@@ -116,7 +116,7 @@ class Follower:
             else:
                 for label in mark:
                     if label.device == self._device:
-                        self._alive.label(label)
+                        self._alive.label(label, steps.clock)
         self._match(batch, range(start, events.stop), first)
         # Most blocks come and go within a batch, and reading an event's time is slow.
         for block in steps.subjects[logged:]:

@@ -1,7 +1,8 @@
-"""The loops whose steps the tracer has seen, so that it need not see them again in each epoch."""
+"""The loops whose steps the tracer has seen, so that it need not see them again in each short epoch."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from nbmem.tensors.allocations.places import Layer
 
 _CLEARLY_MORE = 1.05
+_KNOWN_FOR = 10.0  # seconds. A model may change between epochs, and in long ones a look costs next to nothing
 
 
 class Site(NamedTuple):
@@ -29,20 +31,20 @@ class Loops:
     def __init__(self) -> None:
         self.latest: set[Site] = set()  # those traced since the tracer last woke
         self._inputs: dict[Site, int] = {}  # the most bytes that a traced call was given
-        self._steps: dict[Site, int] = {}  # how long a step took, in nanoseconds
+        self._steps: dict[Site, tuple[int, float]] = {}  # a step's nanoseconds, and until when it is known
         self._functions: set[int] = set()  # the codes that have a loop
 
     def repeated(self, step: int, loop: FrameType | None) -> None:
         """The latest steps took this long, and `loop` is the frame that runs them."""
-        self._steps |= dict.fromkeys(self.latest, step)
+        self._steps |= dict.fromkeys(self.latest, (step, time.perf_counter() + _KNOWN_FOR))
         if loop is not None:
             self._functions.add(id(loop.f_code))
 
     def step_at(self, site: Site, inputs: int) -> int | None:
         """None if it is to be traced: it is new, has clearly more bytes of input, or follows such a one."""
-        most = self._inputs.get(site, 0)
-        if not self.latest and site in self._steps and inputs <= _CLEARLY_MORE * most:
-            return self._steps[site]
+        (step, until), most = self._steps.get(site, (0, 0.0)), self._inputs.get(site, 0)
+        if not self.latest and time.perf_counter() < until and inputs <= _CLEARLY_MORE * most:
+            return step
         self.latest.add(site)
         self._inputs[site] = max(most, inputs)
         return None

@@ -56,12 +56,15 @@ class ModelWatch:
             self._step = phases.step
             self._without_grad.clear()
             self._blocks.forget_ended()
-            functions = (it for it in users if is_function(it) and not shows_its_locals(it.f_code))
-            with undisturbed():
-                variables = [pair for frame in functions for pair in local_variables(frame).items()]
-                self._moments.add_labels(self._blocks.kept(variables))
+            self.label_kept(users)
         if not self._native.torch.is_grad_enabled():
             self._without_grad.add(layer)
+
+    def label_kept(self, users: Sequence[FrameType]) -> None:
+        functions = (it for it in reversed(users) if is_function(it) and not shows_its_locals(it.f_code))
+        with undisturbed():
+            variables = [pair for frame in functions for pair in local_variables(frame).items()]
+            self._moments.add_labels(self._blocks.kept(variables))
 
     def input_bytes(self, call: FrameType) -> int:
         with undisturbed():

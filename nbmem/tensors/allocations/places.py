@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -16,7 +15,6 @@ from nbmem.scope import Scope
 from nbmem.tensors.census.storages import Role
 
 Line = tuple[str, int]  # a file's name, and a number in it
-INDEX = re.compile(r"(?<=\[)\d+(?=\])")  # in the name of a layer or a holder
 _TIMED = "<timed "  # how IPython names the code under `%%time`
 
 

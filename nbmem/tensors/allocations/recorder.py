@@ -19,7 +19,7 @@ from nbmem.tensors.allocations.alive import Allocation
 from nbmem.tensors.allocations.cpu import CpuSource
 from nbmem.tensors.allocations.cuda import CudaSource
 from nbmem.tensors.allocations.curve import Curve
-from nbmem.tensors.allocations.events import Batch, Gap, Source
+from nbmem.tensors.allocations.events import CLEARLY_HIGHER, Batch, Gap, Source
 from nbmem.tensors.allocations.heartbeat import Heartbeat
 from nbmem.tensors.allocations.ledger import Ledger
 from nbmem.tensors.allocations.lines import LineLog
@@ -45,7 +45,6 @@ OTHER_IMPORTER = "another thread imported torch"
 INTERRUPTED = "some allocations could not be read"
 _BEAT, _BEAT_FOR_LINES, _LONGEST_BEAT = 0.02, 0.002, 0.1  # seconds
 _MANY_MOMENTS = 20_000
-_CLEARLY_HIGHER = 1.05
 
 
 class Recorder:
@@ -241,7 +240,7 @@ class Recorder:
         """Whether a peak has become clearly higher since then, and since this was last asked."""
         risen = False
         for device, ledger in self.ledgers.items():
-            if ledger.peak > _CLEARLY_HIGHER * self._peaks.get(device, 0) + MIB:
+            if ledger.peak > CLEARLY_HIGHER * self._peaks.get(device, 0) + MIB:
                 self._peaks[device] = ledger.peak
                 risen |= since is not None and (ledger.peak_time or 0) > since
         return risen

@@ -55,10 +55,6 @@ class Repeats:
         ):
             del models[next(iter(models))]
 
-    def longest_step(self) -> int:
-        """In events, from the start of its forward pass."""
-        return max((len(model.order) - model.forward.start for model in self._models.values()), default=0)
-
     def covers(self, step: Step, events: int) -> bool:
         """Whether that moment of the step is in a repeat of a traced forward pass."""
         match = self._around(step, _order(step), events)
@@ -125,7 +121,11 @@ class Repeats:
         backward = step.stretch("backward")
         for key, model in reversed(self._models.items()) if backward else ():
             if backward and model.step.stretch("backward") and order.endswith(key, 0, backward.start):
-                return _widened(model, order, backward.start - model.forward.stop)
+                shift = backward.start - model.forward.stop
+                # A longer forward pass may end as the model's does, but it has saved more before that.
+                before = _saved_before(step, model.forward.start + shift)
+                if model.step.guessed or before <= _saved_before(model.step, model.forward.start):
+                    return _widened(model, order, shift)
         return None
 
     def _around(self, step: Step, order: bytes, events: int) -> _Match | None:
@@ -139,6 +139,10 @@ class Repeats:
                 if len(key) >= _TELLING or sizes == model.step.sizes[forward.start : forward.stop]:
                     return _Match(model, at - forward.start, forward.start, forward.stop)
         return None
+
+
+def _saved_before(step: Step, events: int) -> int:
+    return sum(bool(block.ended_in_backward) for _, block in step.made(0, events))
 
 
 def _is_better(earlier: Step, step: Step) -> bool:
@@ -182,5 +186,5 @@ def _widened(model: _Model, order: bytes, shift: int) -> _Match:
 def _copy(original: Allocation, block: Allocation) -> None:
     if not (block.place and block.place.traced) and original.backward == block.backward:
         block.place = original.place or block.place
-        block.holder, block.owner, block.saved = original.holder, original.owner, original.saved
-        block.released = original.released
+        block.holder, block.owner = original.holder, original.owner
+        block.copy_saving(original)

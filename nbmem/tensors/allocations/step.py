@@ -51,7 +51,8 @@ class Step:
     def part_of(self, block: Allocation, events: int) -> Part:
         """At that moment. A batch or an output is an activation only until its backward pass is over."""
         backward = self.stretch("backward")
-        is_over = block.first < self.first or (backward is not None and events >= backward.stop)
+        is_left_over = block.released is not None and block.released <= self.first and not block.reused
+        is_over = is_left_over or (backward is not None and events >= backward.stop)
         return block.known_part(after_backward=is_over) or "other"
 
     def released_by_backward(self) -> list[Allocation]:

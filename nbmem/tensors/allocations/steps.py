@@ -83,7 +83,7 @@ class Steps:
         for high in self.highs.values():  # a step like it may have been traced only later
             self._repeats.copy_labels(high.step, high.events)
         if (top := self.highs.get(OVERALL)) is not None:
-            label_kept(top.step, top.events, self._alive.kept, self._repeats.longest_step())
+            label_kept(top.step, top.events, self._alive.kept)
 
     def stretches_around(self, high: High) -> list[Stretch]:
         """The phases of its step. Of many forward passes in one stretch, only the one that matters."""

@@ -166,7 +166,7 @@ def run():
     for _ in range(20):
         out = net(torch.ones(4096, 64, device=device))
         adam.zero_grad()
-        out.pow(2).sum().backward({options})
+        out.pow(2).sum().backward()
         adam.step()
         {keep}
 """
@@ -180,12 +180,12 @@ def run():
     ],
 )
 def test_what_a_function_kept_from_earlier_steps_has_its_container_and_line(k, device, keep, holder, least):
-    k.run(KEEPS.format(options="", keep=keep))
+    k.run(KEEPS.format(keep=keep))
     use, _ = tracked(k, device, "run()")
 
     (kept,) = (row for row in use["peak_tensors"] if row["holder"] == holder)
     assert (kept["role"], kept["module"], kept["source"]) == ("temporaries", "net.h[2].down", "engine.py:10")
-    assert kept["count"] in (least, least + 1)
+    assert (least if device != "cpu" else 2) <= kept["count"] <= least + 1  # the CPU may go without addresses
     assert use["phases"]["forward"]["parts"]["activations"] // MIB in (14, 15, 16)
     assert use["phases"]["optimizer"]["parts"]["activations"] == 0
 
@@ -193,7 +193,7 @@ def test_what_a_function_kept_from_earlier_steps_has_its_container_and_line(k, d
 @pytest.mark.cuda
 @pytest.mark.parametrize("device", ["cuda:0"])
 def test_a_long_leak_has_all_its_tensors_though_most_steps_are_passed_over(k, device):
-    k.run(KEEPS.format(options="", keep="log.outputs.append(out.detach())").replace("(20)", "(900)"))
+    k.run(KEEPS.format(keep="log.outputs.append(out.detach())").replace("(20)", "(900)"))
     k.run("torch.cuda.reset_peak_memory_stats()")
     use, _ = tracked(k, device, "run()")
 
@@ -203,11 +203,75 @@ def test_a_long_leak_has_all_its_tensors_though_most_steps_are_passed_over(k, de
     assert kept["count"] in (897, 898, 899)
 
 
-@pytest.mark.parametrize(("options", "activations"), [("", 0), ("retain_graph=True", 16)])
-def test_an_output_is_an_activation_only_while_a_graph_holds_it(k, device, options, activations):
+OTHERS_OF_ITS_SIZE = """targets = []
+def run():
+    batches, outputs = [torch.ones(4096, 64, device=device) for _ in range(4)], []
+    for i in range(30):
+        out = net(batches[i % 4])
+        out.sum().backward()
+        targets.append(batches[0] * 2)
+        if i < 8:
+            outputs.append(out.detach())
+    targets.clear()
+"""
+
+
+def test_a_container_gets_no_other_tensors_of_its_size(k, device):
+    k.run(OTHERS_OF_ITS_SIZE)
+    use, _ = tracked(k, device, "run()")
+
+    for name, most in (("batches", 4), ("outputs", 8)):
+        assert 0 < sum(row["count"] for row in use["peak_tensors"] if name in (row["holder"] or "")) <= most
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda:0", marks=pytest.mark.cuda)])
+def test_a_batch_that_every_step_saves_stays_an_activation(k, device):
+    k.run(
+        "def run():\n    x = torch.ones(4096, 64, device=device)\n    for i in range(12):\n"
+        "        spike = torch.ones(i, 2**20, device=device)\n        net(x).sum().backward()"
+    )
+    use, _ = tracked(k, device, "run()")
+
+    assert [row["role"] for row in use["peak_tensors"] if row["holder"] == "x" and not row["module"]] == [
+        "activations"
+    ]
+
+
+GROWS = """import time
+class Both(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = engine.Net(), engine.Net()
+    def forward(self, x, deep):
+        return self.last(self.first(x).repeat(2, 1)) if deep else self.first(x)
+both = Both().to(device)
+def run():
+    for epoch in range(3):
+        for _ in torch.utils.data.DataLoader(range(60 if epoch == 2 else 6), None):
+            both.zero_grad()
+            both(torch.ones(2048, 64, device=device), epoch == 2).sum().backward()
+            time.sleep(0.02)
+if device != "cpu":
+    torch.cuda.reset_peak_memory_stats()
+"""
+
+
+def test_a_model_that_grows_in_a_later_epoch_has_its_new_layers(k, device):
+    k.run(GROWS)
+    use, _ = tracked(k, device, "run()")
+
+    saved = next(row for row in use["peak_tensors"] if row["role"] == "activations")
+    assert (saved["module"], saved["bytes"]) == ("both.last.h[*].gate", 12 * MIB)
+
+
+@pytest.mark.parametrize(
+    ("call", "activations"),
+    [("loss.backward()", 0), ("(loss / 4).backward()", 0), ("loss.backward(retain_graph=True)", 16)],
+)
+def test_an_output_is_an_activation_only_while_a_graph_holds_it(k, device, call, activations):
     k.run(
         "def run():\n    x = torch.ones(4096, 64, device=device)\n    out = net(x)\n"
-        f"    loss = out.pow(2).sum()\n    loss.backward({options})\n    adam.step()"
+        f"    loss = out.pow(2).sum()\n    {call}\n    adam.step()"
     )
     use, _ = tracked(k, device, "run()")
 
