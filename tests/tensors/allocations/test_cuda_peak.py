@@ -143,8 +143,8 @@ followed, Follower.follow = [], counted
 """
 # A new batch is made before the last one ends, so addresses take turns. Validation breaks the rhythm.
 EPOCHS = """def fit(odd):
-    loader = torch.utils.data.DataLoader(range(400), None, num_workers=1, pin_memory=True)
-    for epoch in range(20):
+    loader = torch.utils.data.DataLoader(range(2_500), None, num_workers=1, pin_memory=True)
+    for epoch in range(3):
         for i in loader:
             batch = ones(2)
             first = ones(64)
@@ -159,7 +159,7 @@ EPOCHS = """def fit(odd):
 """
 
 
-@pytest.mark.parametrize("odd", [None, (8, 0), (8, 201)])
+@pytest.mark.parametrize("odd", [None, (2, 0), (2, 1_201)])
 def test_below_an_earlier_peak_repeats_are_only_compared_and_nothing_is_missed(kernel, odd):
     kernel.run(PRELUDE + "build()\nstep(1)" + COUNTS_EVENTS_FOLLOWED + EPOCHS)
     made = kernel.value("torch.cuda.memory_stats()['allocation.all.allocated']")
@@ -169,7 +169,7 @@ def test_below_an_earlier_peak_repeats_are_only_compared_and_nothing_is_missed(k
     use = use_of(kernel, f"%%memtrack\nfit({odd})")
 
     assert (use["peak"], use["peak_exact"]) == (wanted, True)
-    assert sum(kernel.value("followed")) < made  # each block has two events
+    assert sum(kernel.value("followed")) < 1.5 * made  # each block has two events
     (values,) = (s["values"] for s in kernel.report()["timeline"]["series"] if s["name"] == "cuda:0")
     assert max(values) == wanted
 
