@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from benchmarks import workloads
 from benchmarks.harness import LOAD, Figure, interleaved, kernel, seconds
@@ -18,27 +17,31 @@ _TRACKED = "`%%memtrack`"
 _BELOW = "`%%memtrack`, below an earlier peak"
 
 
+def _at_a_new_peak(running: Kernel, loop: str) -> float:
+    running.run("torch.cuda.reset_peak_memory_stats()")
+    return seconds(running, f"%%memtrack\n{loop}")
+
+
 def _below_an_earlier_peak(running: Kernel, loop: str) -> float:
     """Then the allocator's counters cannot vouch for any step, and all are compared."""
     running.run("torch.empty(2**30, device='cuda');")
     took = seconds(running, f"%%memtrack\n{loop}")
-    running.run("torch.cuda.empty_cache()\nstep()\ntorch.cuda.reset_peak_memory_stats()")
+    running.run("torch.cuda.empty_cache()")
     return took
 
 
-def _timed(what: str, running: Kernel, loop: str, others: dict[str, Callable[[], float]]) -> Iterator[Figure]:
-    """`others` time more ways to run it under `%%memtrack`, which have the same budget."""
+def _timed(what: str, running: Kernel, loop: str) -> Iterator[Figure]:
     record = "torch.cuda.memory._record_memory_history"
-    cells = {
-        "plain": loop,
-        _TRACKED: f"%%memtrack\n{loop}",
-        _HISTORY: f"{record}()\n{loop}\n{record}(None)",
+    timers = {
+        "`%memtrack on`": lambda: tracked(seconds, running, loop),
+        "plain": lambda: seconds(running, loop),
+        _TRACKED: lambda: _at_a_new_peak(running, loop),
+        _BELOW: lambda: _below_an_earlier_peak(running, loop),
+        _HISTORY: lambda: seconds(running, f"{record}()\n{loop}\n{record}(None)"),
     }
-    timers = {name: functools.partial(seconds, running, cell) for name, cell in cells.items()}
-    times = interleaved({"`%memtrack on`": lambda: tracked(seconds, running, loop), **timers, **others}, 7)
-    figures = slowdowns(what, times)
+    figures = slowdowns(what, interleaved(timers, 7))
     most = min(1.5, statistics.median(figures[_HISTORY].values))
-    budgets = {"`%memtrack on`": 1.05, **dict.fromkeys([_TRACKED, *others], most)}
+    budgets = {"`%memtrack on`": 1.05, _TRACKED: most, _BELOW: most}
     for name, figure in figures.items():
         yield dataclasses.replace(figure, budget=budgets.get(name))
 
@@ -46,14 +49,12 @@ def _timed(what: str, running: Kernel, loop: str, others: dict[str, Callable[[],
 def resnet() -> Iterator[Figure]:
     with kernel(workloads.CUDA_RESNET, LOAD) as running:
         loop, size = loop_lasting(running, LOOP_SECONDS)
-        below = functools.partial(_below_an_earlier_peak, running, loop)
-        yield from _timed(f"ResNet-18, {size}", running, loop, {_BELOW: below})
+        yield from _timed(f"ResNet-18, {size}", running, loop)
 
 
 def _in_a_file(what: str, loop: str) -> Iterator[Figure]:
     with kernel(workloads.CUDA_RESNET, LOAD, workloads.ENGINE, "import engine") as running:
-        running.run("torch.cuda.reset_peak_memory_stats()")  # the first step had a larger batch
-        yield from _timed(f"ResNet-18, {what}", running, loop, {})
+        yield from _timed(f"ResNet-18, {what}", running, loop)
 
 
 def epochs() -> Iterator[Figure]:

@@ -12,7 +12,7 @@ from nbmem.introspect.walker import walk
 from nbmem.tensors.allocations.blocks_seen import BlocksSeen, Target, shows_its_locals
 from nbmem.tensors.allocations.layers import Layers
 from nbmem.tensors.allocations.moments import Moments
-from nbmem.tensors.allocations.places import Layer, UsersCode
+from nbmem.tensors.allocations.places import Label, Layer, UsersCode
 from nbmem.torch_private.calls import module_inputs
 from nbmem.torch_private.tensors import Native, undisturbed
 
@@ -29,6 +29,8 @@ class ModelWatch:
         self._searches = _MOST_SEARCHES
         self._without_grad: set[Layer] = set()  # outermost layers that this step has called so
         self._step = 0
+        self.keeps = False  # whether the tensors in some function's containers have been seen to change
+        self._found: dict[tuple[int, ...], frozenset[Label]] = {}  # at first, by the user's functions
         self.gradients_wanted = 0  # the backward passes still to measure after
 
     @property
@@ -64,7 +66,11 @@ class ModelWatch:
         functions = (it for it in reversed(users) if is_function(it) and not shows_its_locals(it.f_code))
         with undisturbed():
             variables = [pair for frame in functions for pair in local_variables(frame).items()]
-            self._moments.add_labels(self._blocks.kept(variables))
+            labels = self._blocks.kept(variables)
+        # A step that keeps a tensor changes what its own frame finds, from one look to the next.
+        place, found = tuple(id(frame.f_code) for frame in users), frozenset(labels)
+        self.keeps |= self._found.setdefault(place, found) != found
+        self._moments.add_labels(labels)
 
     def input_bytes(self, call: FrameType) -> int:
         with undisturbed():
