@@ -63,7 +63,7 @@ def epochs() -> Iterator[Figure]:
 
 
 def keeping() -> Iterator[Figure]:
-    """No step leaves the blocks as they were, so each is followed."""
+    """No step leaves the blocks as they were, so each is replayed."""
     return _in_a_file("keeping each loss", "engine.train(model, optimizer, engine.loader(800), [])")
 
 

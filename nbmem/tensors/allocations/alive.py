@@ -17,7 +17,8 @@ from nbmem.tensors.census.storages import Role, Storage
 Part = Role | Literal["workspace"]
 _ADDRESS = operator.attrgetter("address")
 _LASTING = ("parameters", "optimizer")
-_MOST_GUESSES, _MOST_KEPT = 64, 5_000
+_MOST_GUESSES = 64
+_MOST_KEPT = 5_000  # blocks seen in containers
 
 
 # By whether a block was made, and whether it was freed, during a backward pass.
@@ -42,9 +43,7 @@ class Allocation:
     line: int | None = None  # the cell's; likewise
     part: Part | None = None
     saved: bool = False  # an autograd graph was seen to hold it
-    released: int | None = (
-        None  # the event before which that graph's backward pass ended, if it outlived that
-    )
+    released: int | None = None  # the first event after that graph's backward pass, if it outlived the pass
     reused: bool = False  # and a later graph saved it too
     holder: str | None = None
     keeper: str | None = None  # its place in a container, after its step

@@ -22,7 +22,7 @@ from nbmem.torch_private.tensors import Native
 
 Target = tuple[str, str | None]  # a variable, and the attribute of it that is set
 _MOST_ITEMS = 16  # of a container of results
-_MOST_OBJECTS, _MOST_KEPT = 150, 8  # in the search for what steps have kept; the second is of a container
+_MOST_OBJECTS, _LAST_ITEMS = 150, 8  # in the search for what steps have kept; the second is of a container
 _MOST_NEW_NODES = 500  # of a loss that no variable had, as in `scaler.scale(loss).backward()`
 _CONTAINERS = (list, tuple, dict)
 
@@ -157,13 +157,13 @@ class BlocksSeen:
 def _latest_in(path: str, value: Any) -> Iterator[tuple[str, object]]:
     """Its attributes, and a container's last items."""
     if objects.is_a(value, dict):
-        items = list(itertools.islice(reversed(dict.items(value)), _MOST_KEPT))
+        items = list(itertools.islice(reversed(dict.items(value)), _LAST_ITEMS))
         yield from ((path + ("[*]" if type(key) is int else key_step(key)), item) for key, item in items)
     for kind in (list, collections.deque):
         if objects.is_a(value, kind):
-            last = list(itertools.islice(kind.__reversed__(value), _MOST_KEPT))
+            last = list(itertools.islice(kind.__reversed__(value), _LAST_ITEMS))
             yield from ((f"{path}[*]", item) for item in last)
-    yield from held_by(path, value, _MOST_KEPT if objects.is_a(value, tuple) else 0)
+    yield from held_by(path, value, _LAST_ITEMS if objects.is_a(value, tuple) else 0)
 
 
 def _may_keep(path: str, value: object) -> bool:

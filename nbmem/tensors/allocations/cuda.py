@@ -109,7 +109,7 @@ class CudaSource:
         snapshot = Snapshot.take(history, self._torch.cuda.device_count(), alone)
         traces = snapshot.traces
         self._cards += [Card(index, history) for index in range(len(self._cards), len(traces))]
-        read = Card.read_news if self.may_pass_over else Card.read
+        read = Card.read_past_known_rounds if self.may_pass_over else Card.read
         take = Card.restart if switched else Card.pass_over if repeats else read
         batches = {card.device: take(card, snapshot) for card in self._cards}
         self._unread, self._length = 0, max(map(len, traces), default=0)

@@ -12,11 +12,10 @@ from collections.abc import Callable, Sequence
 
 from nbmem.tensors.allocations.cuda_blocks import Entry, Replay, blocks_in_use
 from nbmem.tensors.allocations.cuda_rounds import Round, Rounds, rounds_in
-from nbmem.tensors.allocations.events import CLEARLY_HIGHER, Batch, Gap
+from nbmem.tensors.allocations.events import Batch, Gap, is_clearly_higher
 from nbmem.tensors.allocations.threads import may_share_a_card
 from nbmem.torch_private.clocks import wall_offset
 from nbmem.torch_private.history import CAPACITY, History
-from nbmem.units import MIB
 
 _OVERFLOWED = "allocations came faster than torch's memory history could be read"
 _USERS = "your own memory history is on, and it does not keep enough for nbmem to read"
@@ -71,7 +70,7 @@ class Card:
 
     def has_risen(self) -> bool:
         """Whether the allocator's lifetime peak has become clearly higher since the last read."""
-        return self._history.levels(self._index)[1] > CLEARLY_HIGHER * self._highest + MIB
+        return is_clearly_higher(self._history.levels(self._index)[1], self._highest)
 
     def final_mismatch(self) -> Gap | None:
         """After the last read. Another thread may have gone on while the snapshot was taken."""
@@ -88,8 +87,9 @@ class Card:
     def only_repeats(self, peak: int) -> bool:
         """Whether the allocator's counters show only whole rounds as unread, and no level above `peak`."""
         level, highest = self._history.levels(self._index)
-        totals = self._history.totals(self._index)
-        return level == self._expected and highest <= peak and bool(self._counted_rounds(*totals))
+        if level != self._expected or highest > peak:
+            return False
+        return bool(self._counted_rounds(*self._history.totals(self._index)))
 
     def _counted_rounds(self, entries: int, allocated: int) -> list[Round]:
         """Some of the known rounds that would bring the allocator's totals to these."""
@@ -119,7 +119,7 @@ class Card:
         self._expected = sum(segment["allocated_size"] for segment in snapshot.segments[self._index])
         self._taken, self.cleared, self._state = snapshot.taken, False, self._replay.state()
 
-    def read_news(self, snapshot: Snapshot) -> Batch:
+    def read_past_known_rounds(self, snapshot: Snapshot) -> Batch:
         """Like `read`, but the known rounds that a cleared trace begins with are only compared."""
         trace = snapshot.traces[self._index]
         is_whole = self.cleared and len(trace) < CAPACITY

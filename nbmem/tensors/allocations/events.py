@@ -6,7 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-CLEARLY_HIGHER = 1.05  # a peak that has risen by this factor has its steps traced again
+from nbmem.units import MIB
+
+
+def is_clearly_higher(peak: int, before: int) -> bool:
+    """Whether a peak has risen by enough for its steps to be traced again."""
+    return peak > 1.05 * before + MIB
 
 
 class Held(NamedTuple):

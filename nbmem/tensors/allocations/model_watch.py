@@ -58,11 +58,11 @@ class ModelWatch:
             self._step = phases.step
             self._without_grad.clear()
             self._blocks.forget_ended()
-            self.label_kept(users)
+            self.look_in_containers(users)
         if not self._native.torch.is_grad_enabled():
             self._without_grad.add(layer)
 
-    def label_kept(self, users: Sequence[FrameType]) -> None:
+    def look_in_containers(self, users: Sequence[FrameType]) -> None:
         functions = (it for it in reversed(users) if is_function(it) and not shows_its_locals(it.f_code))
         with undisturbed():
             variables = [pair for frame in functions for pair in local_variables(frame).items()]

@@ -19,7 +19,7 @@ from nbmem.tensors.allocations.alive import Allocation
 from nbmem.tensors.allocations.cpu import CpuSource
 from nbmem.tensors.allocations.cuda import CudaSource
 from nbmem.tensors.allocations.curve import Curve
-from nbmem.tensors.allocations.events import CLEARLY_HIGHER, Batch, Gap, Source
+from nbmem.tensors.allocations.events import Batch, Gap, Source, is_clearly_higher
 from nbmem.tensors.allocations.heartbeat import Heartbeat
 from nbmem.tensors.allocations.ledger import Ledger
 from nbmem.tensors.allocations.lines import LineLog
@@ -38,7 +38,6 @@ from nbmem.torch_private import calls
 from nbmem.torch_private.compiler import uncompiled
 from nbmem.torch_private.history import History
 from nbmem.torch_private.tensors import native, undisturbed
-from nbmem.units import MIB
 
 NO_PROFILER = "this torch lacks the calls that report allocations"
 OTHER_IMPORTER = "another thread imported torch"
@@ -240,7 +239,7 @@ class Recorder:
         """Whether a peak has become clearly higher since then, and since this was last asked."""
         risen = False
         for device, ledger in self.ledgers.items():
-            if ledger.peak > CLEARLY_HIGHER * self._peaks.get(device, 0) + MIB:
+            if is_clearly_higher(ledger.peak, self._peaks.get(device, 0)):
                 self._peaks[device] = ledger.peak
                 risen |= since is not None and (ledger.peak_time or 0) > since
         return risen

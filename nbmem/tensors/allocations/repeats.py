@@ -121,10 +121,11 @@ class Repeats:
         backward = step.stretch("backward")
         for key, model in reversed(self._models.items()) if backward else ():
             if backward and model.step.stretch("backward") and order.endswith(key, 0, backward.start):
-                shift = backward.start - model.forward.stop
+                start, shift = model.forward.start, backward.start - model.forward.stop
                 # A longer forward pass may end as the model's does, but it has saved more before that.
-                before = _saved_before(step, model.forward.start + shift)
-                if model.step.guessed or before <= _saved_before(model.step, model.forward.start):
+                if model.step.guessed or _saved_before(step, start + shift) <= _saved_before(
+                    model.step, start
+                ):
                     return _widened(model, order, shift)
         return None
 

@@ -354,7 +354,7 @@ class Tracer:
         if (step := self._loops.step_at(site, self._model.input_bytes(frame))) is None:
             return False
         if self._model.keeps:
-            self._model.label_kept(users)
+            self._model.look_in_containers(users)
         self._review(frame)
         self._rest(self._loops.running(users) if self._credit.allows_a_start() else None)
         self._repeating, self._learnt_at = step, learnt_at
