@@ -5,13 +5,23 @@ from __future__ import annotations
 import contextlib
 import inspect
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbmem.cleanup import Cleanup
 from nbmem.patching import Patch
 from nbmem.torch_private import calls, symbols
 
 CAPACITY = 32_000  # entries for each card; read into Python, each takes about 500 bytes
+
+
+class Counters(NamedTuple):
+    """One card's. The user can reset all but `level`."""
+
+    made: int = 0  # blocks
+    freed: int = 0
+    bytes: int = 0  # of those made
+    level: int = 0
+    peak: int = 0
 
 
 class History:
@@ -82,16 +92,12 @@ class History:
             taken: dict[str, Any] = self._memory._snapshot()
         return taken
 
-    def totals(self, card: int) -> tuple[int, int]:
-        """The entries that all allocations and frees so far would make, and the bytes ever allocated."""
+    def counters(self, card: int) -> Counters:
         table = self._torch._C._cuda_memoryStats(card)
-        blocks = table["allocation"]["all"]
-        return blocks["allocated"] + 2 * blocks["freed"], table["allocated_bytes"]["all"]["allocated"]
-
-    def levels(self, card: int) -> tuple[int, int]:
-        """The bytes in use, and the most that have been since the user last reset that figure."""
-        table = self._torch._C._cuda_memoryStats(card)["allocated_bytes"]["all"]
-        return table["current"], table["peak"]
+        blocks, sizes = table["allocation"]["all"], table["allocated_bytes"]["all"]
+        return Counters(
+            blocks["allocated"], blocks["freed"], sizes["allocated"], sizes["current"], sizes["peak"]
+        )
 
     @contextlib.contextmanager
     def _own_call(self) -> Any:

@@ -7,6 +7,7 @@ sessions crash the process, so ours is ended before any call of the user's profi
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import gc
 import itertools
@@ -37,6 +38,7 @@ class Recording(NamedTuple):
     time_of: Callable[[int], int]  # perf_counter_ns, by index. Reading a time is slow, so it is on demand
     addresses: list[int] | None
     left_out: int = 0  # events that were not the CPU's, though they took as much memory to record
+    card_sizes: list[int] | None = None  # of the blocks in those events, on whichever GPU
 
 
 class Profiler:
@@ -67,6 +69,7 @@ class Profiler:
         self._discard = partial(self._disable_legacy, native._ProfilerDisableOptions(True, False))
         self._lock = threading.RLock()
         self.running = self.with_addresses = self._session_open = False
+        self.with_cards = False  # whether `card_sizes` are wanted. Kineto has none
         # Threads with the user's profiler, each with the backward pass that it was started in.
         self._their_threads = {self._thread: calls.backward_pass(torch)} if self._enabled() else {}
         self._kineto_allowed = not (self._their_threads or _has_driver(torch) or _user_has_session(torch))
@@ -107,7 +110,7 @@ class Profiler:
                 return None
             disable = self._disable_kineto if self.with_addresses else self._disable_legacy
             result, _ = uninterrupted(disable, self._set(False, False))
-        return self._read_kineto(result) if self.with_addresses else _read_legacy(result)
+        return self._read_kineto(result) if self.with_addresses else _read_legacy(result, self.with_cards)
 
     @contextlib.contextmanager
     def unread(self) -> Iterator[None]:
@@ -180,19 +183,38 @@ class Profiler:
 _ONLY_CPU = sys.platform != "darwin"
 
 
-def _read_legacy(threads: list[list[Any]]) -> Recording:
-    """It also holds a GPU's allocations, and marks of its own, as events of no size."""
-    everything = list(itertools.chain.from_iterable(threads))
-    if not everything:
+def _read_legacy(threads: list[list[Any]], with_cards: bool) -> Recording:
+    """It also holds a GPU's allocations, and marks of its own, as events of no size on the CPU."""
+    threads = list(filter(None, threads))
+    if not threads:
         return Recording([], int, None)
-    size_of, start_of = type(everything[0]).cpu_memory_usage, type(everything[0]).start_us
-    sizes = list(map(size_of, everything))
-    events, sizes = list(itertools.compress(everything, sizes)), list(filter(None, sizes))
-    if len(threads) > 1:
+    kind, count, card_sizes = type(threads[0][0]), sum(map(len, threads)), None
+    size_of, start_of = kind.cpu_memory_usage, kind.start_us
+    events = _merged(threads, start_of) if len(threads) == 2 else list(itertools.chain(*threads))
+    if with_cards and len(threads) <= 2:  # the cell's thread, and autograd's for one card
+        on_cards = list(map(kind.cuda_memory_usage, events))
+        events = list(itertools.compress(events, map(operator.not_, on_cards)))
+        card_sizes = list(filter(None, on_cards))
+    sizes = list(map(size_of, events))
+    events, sizes = list(itertools.compress(events, sizes)), list(filter(None, sizes))
+    if len(threads) > 2:
         events.sort(key=start_of)
         sizes = list(map(size_of, events))
-    offset, left_out = legacy_offset(), len(everything) - len(events)
-    return Recording(sizes, lambda index: int(start_of(events[index]) * 1000) - offset, None, left_out)
+    offset, left_out = legacy_offset(), count - len(events)
+    return Recording(
+        sizes, lambda index: int(start_of(events[index]) * 1000) - offset, None, left_out, card_sizes
+    )
+
+
+def _merged(threads: list[list[Any]], time_of: Callable[[Any], float]) -> list[Any]:
+    """Two threads' events, in order. The threads take long turns, so few times need be read."""
+    one, other = sorted(threads, key=lambda events: time_of(events[0]))
+    merged, start, others_start = [], 0, 0
+    while others_start < len(other):
+        stop = bisect.bisect(one, time_of(other[others_start]), start + 1, key=time_of)
+        merged += one[start:stop]
+        one, other, start, others_start = other, one, others_start, stop
+    return merged + one[start:]
 
 
 @contextlib.contextmanager

@@ -52,6 +52,7 @@ class CpuSource:
         self._read_at = self._due = time.perf_counter()
         self._pause_for_sizes, self._addresses_wanted = _PAUSE_FOR_SIZES, True
         self.repeating = False  # the recorder sets it while steps repeat those that were traced
+        self._card_sizes: list[int] | None = None  # since they were last taken, if none is missing
         older = sorted(older, key=_BYTES, reverse=True)
         count = _MOST_LISTED if self._table.found and self._profiler.may_start() else 0
         listed, unlisted = older[:count], older[count:]
@@ -96,6 +97,17 @@ class CpuSource:
             self._gap = Gap(SWAPPED)
         return self._stop() if threading.get_ident() == self._thread else {}
 
+    def is_recording_cards(self) -> bool:
+        return self._profiler.recording() and not self._profiler.with_addresses
+
+    def take_card_sizes(self, *, just_read: bool) -> list[int] | None:
+        """Of the GPUs' events since the last call. Both calls must have come straight after a read."""
+        sizes, self._card_sizes = self._card_sizes, [] if just_read else None
+        if not just_read:
+            return None
+        self._due += _PAUSE_FOR_SIZES / 2  # the next call usually comes by then, and saves a read
+        return sizes
+
     def forget(self, addresses: Sequence[int]) -> None:
         """Take blocks off the allocator's table, so that the user's profiler sees what it would have."""
         if self._table.found and threading.get_ident() == self._thread and self._profiler.may_start():
@@ -113,10 +125,14 @@ class CpuSource:
             self._giving_way = False
 
     def _stop(self) -> dict[str, Batch]:
+        earlier, self._card_sizes = self._card_sizes, None
+        self._profiler.with_cards = earlier is not None
         recording = self._profiler.stop()
+        if earlier is not None and recording is not None and recording.card_sizes is not None:
+            self._card_sizes = earlier + recording.card_sizes
         gap, self._gap = self._gap or (Gap(OWN_PROFILER) if recording is None else None), None
         self._pace(recording or _NOTHING)
-        sizes, time_of, addresses, _ = self._unreported.merged(recording or _NOTHING)
+        sizes, time_of, addresses, *_ = self._unreported.merged(recording or _NOTHING)
         return {"cpu": Batch(sizes, time_of, addresses, gap=gap)}
 
     def _pace(self, recording: Recording) -> None:
@@ -196,7 +212,7 @@ class _Unreported:
         )
         if not ends:
             return recording
-        sizes, time_of, addresses, _ = recording
+        sizes, time_of, addresses, *_ = recording
         times = list(map(time_of, range(len(sizes))))
         events = list(zip(times, sizes, addresses or itertools.repeat(0)))  # noqa: B905
         reports: set[int] = set()

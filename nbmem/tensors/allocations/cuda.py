@@ -17,6 +17,7 @@ from nbmem.torch_private.history import CAPACITY, History
 _TOO_LONG = "your own memory history is on, and it is too long to read again"
 _LEAST_READ = 12_000  # entries
 _EARLY, _TRIES = 0.7, 6  # from what share of that, and how often, the counters are asked
+_PROOF = 6_000  # entries with no delayed free, after which completions are no longer recorded
 _LONGEST_TRACE = 300_000
 
 
@@ -28,16 +29,26 @@ class CudaSource:
 
     Most loops soon make the same blocks at the same addresses in each step. At the end of one, the
     allocator's counters can show that only more such steps have come, and no new peak. The ring is then
-    emptied unread. Below an earlier peak they cannot, so the entries are compared with those steps'.
+    emptied unread. Below an earlier peak, the sizes that the CPU's profiler recorded show the second.
     """
 
     def __init__(
-        self, torch: Any, undo: Cleanup, peak: Callable[[str], int], read_now: Callable[[], None]
+        self,
+        torch: Any,
+        undo: Cleanup,
+        peak: Callable[[str], int],
+        read_now: Callable[[], None],
+        take_sizes: Callable[[], list[int] | None],
     ) -> None:
-        """`peak` gives a device's peak so far, and `read_now` has the recorder call `read`."""
+        """`peak` gives a device's peak so far, and `read_now` has the recorder call `read`.
+
+        `take_sizes` gives the sizes of the cell's thread's events on any card since its last call.
+        """
+        self._take_sizes = take_sizes
         self._torch, self._thread, self._peak = torch, threading.get_ident(), peak
         self.may_pass_over = False  # the recorder sets it for a read whose stretch has no labels to take in
         self._cards: list[Card] = []
+        self._polled_busy: list[Card] = []  # those that had unread entries at some recent moment
         self._started = torch.cuda.is_initialized()
         self._unread = self._length = 0  # the most on any card
         self._tries, self._risen = _TRIES, False
@@ -66,10 +77,10 @@ class CudaSource:
 
     def poll(self) -> bool:
         unread = {card: card.unread() for card in self._cards}
-        self._unread = max(unread.values(), default=0)
+        self._unread, self._polled_busy = max(unread.values(), default=0), list(filter(unread.get, unread))
         # Reading a rise soon lets the tracer see the steps that caused it. The user's ring may be long.
-        self._risen = self._history.ours and any(card.has_risen() for card in unread if unread[card])
-        if not self._history.has_completions:  # the totals count three entries for a block, and it has two
+        self._risen = self._history.ours and any(card.has_risen() for card in self._polled_busy)
+        if not self._history.has_completions:  # `unread` counts three entries for a block, and it has two
             self._unread -= self._unread // 3
         return self._unread > (0.7 * CAPACITY if self._history.ours else 1.4 * self._worth_reading())
 
@@ -88,28 +99,37 @@ class CudaSource:
         if self._unread >= self._worth_reading():
             return True
         self._tries -= 1
-        return self.may_pass_over and not self._length and self._only_repeats()
+        return self.may_pass_over and not self._length and all(map(Card.only_rounds, self._polled_busy))
 
-    def read(self, *, always: bool = False) -> dict[str, Batch]:
+    def read(self, *, last: bool = False) -> dict[str, Batch]:
         self.poll()
-        if not self._started or not (always or self._unread or self._switched):
+        if not self._started or not (last or self._unread or self._switched):
             return {}
+        sizes = None if last else self._take_sizes()
         if self._length > _LONGEST_TRACE and not self._switched:
             return {card.device: card.skip(Gap(_TOO_LONG)) for card in self._cards if card.unread()}
-        return self._read()
+        return self._read(sizes)
 
-    def _read(self) -> dict[str, Batch]:
+    def _read(self, sizes: list[int] | None) -> dict[str, Batch]:
         history, switched, self._switched = self._history, self._switched, False
         history.switch_on()
         alone = threading.get_ident() == self._thread and not calls.in_backward(self._torch)
         alone = alone and not may_share_a_card()
         clears = alone and history.ours and history.can_clear
-        if repeats := clears and self.may_pass_over and not switched and self._only_repeats():
+        busy = list(filter(Card.unread, self._cards))
+        if sizes is None or len(busy) != 1 or not busy[0].are_all_unread(sizes):
+            sizes = None
+        if repeats := clears and self.may_pass_over and not switched and self._only_repeats(busy, sizes):
             history.clear(completions=history.has_completions)
+        if clears and self._regular < _PROOF:
+            sizes = None  # only a replay notices a delayed free
         snapshot = Snapshot.take(history, self._torch.cuda.device_count(), alone)
         traces = snapshot.traces
         self._cards += [Card(index, history) for index in range(len(self._cards), len(traces))]
-        read = Card.read_past_known_rounds if self.may_pass_over else Card.read
+
+        def read(card: Card, snapshot: Snapshot) -> Batch:
+            return card.read(snapshot, sizes if card in busy else None, learn=self.may_pass_over)
+
         take = Card.restart if switched else Card.pass_over if repeats else read
         batches = {card.device: take(card, snapshot) for card in self._cards}
         self._unread, self._length = 0, max(map(len, traces), default=0)
@@ -117,18 +137,18 @@ class CudaSource:
         if clears:
             # A third of all entries only say that a free has completed, which matters only across streams.
             self._regular += self._length
-            regular = self._regular >= _LEAST_READ // 2 and not any(card.irregular for card in self._cards)
+            regular = self._regular >= _PROOF and not any(card.irregular for card in self._cards)
             history.clear(completions=not regular)
             self._length = 0
             for card in self._cards:
                 card.cleared = True
         return batches
 
-    def _only_repeats(self) -> bool:
-        return all(card.only_repeats(self._peak(card.device)) for card in self._cards if card.unread())
+    def _only_repeats(self, busy: list[Card], sizes: list[int] | None) -> bool:
+        return all(card.only_rounds() and card.stayed_within(self._peak(card.device), sizes) for card in busy)
 
     def finish(self) -> dict[str, Batch]:
-        batches = self.read(always=True)  # the totals could have been reset in a way that is not watched
+        batches = self.read(last=True)  # the counters could have been reset in a way that is not watched
         for card in self._cards:
             if card.device in batches and (gap := card.final_mismatch()):
                 batches[card.device] = dataclasses.replace(batches[card.device], gap=gap)

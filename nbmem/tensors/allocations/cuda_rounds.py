@@ -10,16 +10,13 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from nbmem.faults import tolerate
-from nbmem.tensors.allocations.cuda_blocks import FACTS, Entry
+from nbmem.tensors.allocations.levels import period_among
 
 _MOST_STATES, _MOST_ROUNDS = 64, 8  # the second is for each state
-_LEAST_EVENTS = 256  # shorter rounds are joined, or they would crowd out the rest
+_LEAST_EVENTS = 256  # shorter rounds that differ are joined, or they would crowd out the rest
 
 
 class Round(NamedTuple):
-    entries: int
-    digest: int  # of the entries, which would take megabytes to keep
     blocks: int  # made, and as many freed
     bytes: int  # of those blocks
     lowest: int  # level
@@ -47,45 +44,30 @@ class Rounds:
                     return [(one, first), (other, second)]
         return []
 
-    def leading(self, state: int, entries: Sequence[Entry]) -> Iterator[Round]:
-        """The known rounds that these entries begin with, one after another."""
-        # With the shortest first, those that are tried in vain cost no more than the one that is found.
-        known, start = sorted(self._known.get(state, ()), key=lambda one: one.entries), 0
-        while found := next((one for one in known if _is_at(one, entries, start)), None):
-            start += found.entries
-            yield found
-
-    def learn(self, state: int, level: int, entries: Sequence[Entry], sizes: Sequence[int]) -> None:
-        """One round from `state`, at `level`, given its entries and the sizes of its events."""
-        known, digest = self._known.pop(state, []), _digest(entries)
-        is_new = all(one.digest != digest for one in known)
-        if digest is not None and is_new and (made := [size for size in sizes if size > 0]):
-            levels = list(itertools.accumulate(sizes, initial=level))
-            known.insert(0, Round(len(entries), digest, len(made), sum(made), min(levels), max(levels)))
+    def learn(self, state: int, level: int, addresses: Sequence[int], sizes: Sequence[int]) -> None:
+        """The rounds in events that began in `state`, at `level`."""
+        known = self._known.pop(state, [])
+        for these in _rounds_in(addresses, sizes):
+            made = [size for size in sizes[these] if size > 0]
+            levels = list(itertools.accumulate(sizes[these], initial=level))
+            if made and (one := Round(len(made), sum(made), min(levels), max(levels))) not in known:
+                known.insert(0, one)
         self._known[state] = known[:_MOST_ROUNDS]
         if len(self._known) > _MOST_STATES:
             del self._known[next(iter(self._known))]
 
 
-def rounds_in(addresses: Sequence[int], sizes: Sequence[int]) -> Iterator[slice]:
+def _rounds_in(addresses: Sequence[int], sizes: Sequence[int]) -> Iterator[slice]:
     """Cuts events where the blocks are again as they were before the first."""
-    if 0 not in itertools.islice(itertools.accumulate(sizes), _LEAST_EVENTS - 1, None):
+    if sum(sizes):  # most likely each step keeps something, and the search is slow
         return
     # A block's hash is cancelled by its free's.
     changes = itertools.accumulate(map(hash, zip(addresses, map(abs, sizes), strict=True)), operator.xor)
-    start = 0
-    for stop in itertools.compress(itertools.count(1), map(operator.not_, changes)):
+    start, stops = 0, list(itertools.compress(itertools.count(1), map(operator.not_, changes)))
+    if period := period_among(stops, sizes):
+        yield slice(period)
+        return
+    for stop in stops:
         if stop - start >= _LEAST_EVENTS:
             yield slice(start, stop)
             start = stop
-
-
-def _is_at(one: Round, entries: Sequence[Entry], start: int) -> bool:
-    stop = start + one.entries
-    return stop <= len(entries) and _digest(entries[start:stop]) == one.digest
-
-
-def _digest(entries: Sequence[Entry]) -> int | None:
-    with tolerate(KeyError):  # an entry of a failure has no address
-        return hash(tuple(map(FACTS, entries)))
-    return None

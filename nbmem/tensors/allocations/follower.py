@@ -8,7 +8,9 @@ import operator
 from collections.abc import Mapping, Sequence
 
 from nbmem.tensors.allocations.alive import Alive, Allocation
+from nbmem.tensors.allocations.equal_steps import EqualSteps
 from nbmem.tensors.allocations.events import Batch
+from nbmem.tensors.allocations.levels import STRETCHES, Outline, outline_at
 from nbmem.tensors.allocations.moments import Moments
 from nbmem.tensors.allocations.phases import Span
 from nbmem.tensors.allocations.places import Label, Place
@@ -17,7 +19,7 @@ from nbmem.tensors.allocations.steps import Steps
 UNKNOWN_LINE = -1
 _MOST_SPANS_WHEN_IDLE = 8
 _MOST_PASSED = 64  # saved blocks, in the search for the one of a size that was freed
-_MOST_REMEMBERED = 1_000  # steps
+_STRETCHES_WITH_ADDRESSES = 64  # for the timeline. A card's batch may hold all of a cell
 _TIME = operator.itemgetter(0)
 _Mark = tuple[int, Span | list[Label]]  # with the number of the batch's events before it
 
@@ -27,22 +29,31 @@ class Follower:
         self._device, self._alive, self._steps, self._moments = device, alive, steps, moments
         self.known_until = 0  # the moment up to which spans and labels have been taken in
         self.missed_free = False  # whether an address was given out while it was still in use here
-        self._followed: dict[int, int] = {}  # the highest first level, by a hash of a step's sizes
+        self._equal = EqualSteps()
 
-    def follow(self, batch: Batch, until: int) -> list[int]:
-        """Returns the level after each event. `until` is a moment at or after the last of them."""
+    def follow(self, batch: Batch, until: int) -> Outline:
+        """`until` is a moment at or after the last event."""
         traced = self._moments.places[-1][0] > self.known_until
-        marks, levels = self._marks(batch, until), []
+        marks, outline, count = self._marks(batch, until), Outline(), len(batch.sizes)
+        starts = [] if traced else self._step_starts(batch, marks)
+        firsts = [marks[at][0] if at >= 0 else 0 for at in starts]
+
+        def add(events: Sequence[int], levels: Sequence[int], length: int) -> None:
+            stretches = _STRETCHES_WITH_ADDRESSES if batch.addresses else STRETCHES
+            outline.update(outline_at(events, levels, max(1, stretches * length // max(1, count))))
+
         done = marks_done = 0
-        for first, last in () if traced else self._repeats(batch, marks):
-            (start, _), (stop, span) = marks[first], marks[last]
-            levels += self._take(batch, range(done, start), marks[marks_done:first])
+        for run in self._equal.runs(batch.sizes, firsts, self._steps.levels[-1]) if starts else ():
+            before, passed = range(done, firsts[run.first]), range(firsts[run.first], firsts[run.stop])
+            add(before, self._take(batch, before, marks[marks_done : max(0, starts[run.first])]), len(before))
+            span = marks[starts[run.stop]][1]
             assert isinstance(span, Span)
-            levels += self._pass_over(batch, range(start, stop), span)
-            done, marks_done = stop, last + 1
-        levels += self._take(batch, range(done, len(batch.sizes)), marks[marks_done:])
+            self._pass_over(batch, passed, run.outline[passed[-1]], span)
+            add(list(run.outline), list(run.outline.values()), len(passed))
+            done, marks_done = passed.stop, starts[run.stop] + 1
+        add(range(done, count), self._take(batch, range(done, count), marks[marks_done:]), count - done)
         self._steps.take_finished()
-        return levels
+        return outline
 
     def _marks(self, batch: Batch, until: int) -> list[_Mark]:
         events, after = range(len(batch.sizes)), self.known_until
@@ -58,33 +69,16 @@ class Follower:
             marks.append((before, mark))
         return marks
 
-    def _repeats(self, batch: Batch, marks: Sequence[_Mark]) -> list[tuple[int, int]]:
-        """Runs of steps that need not be followed, each by its first mark and the next step's.
-
-        Of steps with the same sizes, only the one that begins highest can have the highest of anything.
-        """
+    def _step_starts(self, batch: Batch, marks: Sequence[_Mark]) -> list[int]:
+        """Each step's first mark, or -1 if the batch itself begins one. Empty if all must be followed."""
         if not batch.complete or any(not isinstance(mark, Span) for _, mark in marks):
             return []
         numbers = [self._steps.span.step, *(mark.step for _, mark in marks if isinstance(mark, Span))]
         starts = [at for at, (before, number) in enumerate(itertools.pairwise(numbers)) if before != number]
-        highest: dict[int, int] = {}  # a step's first mark, by the hash
-        level, done = self._steps.levels[-1], 0
-        for first, last in itertools.pairwise(starts):
-            start, stop = marks[first][0], marks[last][0]
-            level, done = level + sum(batch.sizes[done:start]), start
-            if level > self._followed.get(key := hash(tuple(batch.sizes[start:stop])), -1):
-                self._followed[key], highest[key] = level, first
-        if len(self._followed) > _MOST_REMEMBERED:
-            self._followed.clear()
-        runs: list[tuple[int, int]] = []
-        followed = set(highest.values())
-        for first, last in itertools.pairwise(starts):
-            if first not in followed and marks[first][0] < marks[last][0]:
-                runs.append((runs.pop()[0] if runs and runs[-1][1] == first else first, last))
-        return runs
+        return [-1, *starts] if self._steps.is_between_steps() else starts
 
-    def _pass_over(self, batch: Batch, events: range, following: Span) -> list[int]:
-        """Only the first and the last event at each address are looked at."""
+    def _pass_over(self, batch: Batch, events: range, level: int, following: Span) -> None:
+        """Only the first and the last event at each address are looked at. `level` is after them all."""
         steps, alive, phases = self._steps, self._alive, self._moments.phases
         steps.take_all()
         these, number = slice(events.start, events.stop), steps.clock - events.start
@@ -100,9 +94,7 @@ class Follower:
                 new = Allocation(size, asked, number + last, span.phase == "backward", span.place)
                 alive.by_address[address] = new
                 self._date(new, moment)
-        levels = list(itertools.accumulate(batch.sizes[these], initial=steps.levels[-1]))[1:]
-        steps.resume(levels[-1], following, len(events))
-        return levels
+        steps.resume(level, following, len(events))
 
     def _take(self, batch: Batch, events: range, marks: Sequence[_Mark]) -> list[int]:
         """One by one, with each span and label at its place among them."""

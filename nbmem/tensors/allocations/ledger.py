@@ -10,14 +10,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from nbmem.tensors.allocations.alive import Alive, Allocation, Part
 from nbmem.tensors.allocations.events import Batch, Gap, Held
 from nbmem.tensors.allocations.follower import UNKNOWN_LINE, Follower
-from nbmem.tensors.allocations.levels import outline_of, summarise
+from nbmem.tensors.allocations.levels import Outline, outline_at, outline_of, summarise
 from nbmem.tensors.allocations.moments import Moments
 from nbmem.tensors.allocations.step import Step
 from nbmem.tensors.allocations.steps import OVERALL, High, Steps
 from nbmem.tensors.census.storages import Role, Storage
 
 Point = tuple[int, int]  # perf_counter_ns, bytes
-_STRETCHES_WITH_ADDRESSES = 64  # for the timeline. A card's batch may hold all of a cell
 # Events without addresses are followed one by one if they are few, or around a clearly higher peak.
 _FEW_EVENTS, _CLEARLY_HIGHER, _BATCHES_AFTER_PEAK = 1_000, 1.02, 1
 
@@ -41,6 +40,7 @@ class Ledger:
         self.steps = Steps(self.alive, self.level, moments.phases.at(0))
         self._follower = Follower(device, self.alive, self.steps, moments)
         self._owed_batches = 0  # to follow still, so that the blocks of the peak are seen to end
+        self._round: list[int] | None = None  # the sizes that the last batch without addresses repeated
         self._begun = False
 
     @property
@@ -55,10 +55,10 @@ class Ledger:
             self._follow(batch, until)
         else:
             for piece, end in self._pieces(batch, max(until, batch.time_of(len(batch.sizes) - 1))):
-                levels, outline = self._levels(piece, end)
-                self.level, top = levels[-1], max(outline, key=levels.__getitem__)
-                self._raise_peak(levels[top], piece.time_of(top))
-                points += [(piece.time_of(index), levels[index]) for index in outline]
+                outline = self._outline(piece, end)
+                self.level, top = outline[len(piece.sizes) - 1], max(outline, key=outline.__getitem__)
+                self._raise_peak(outline[top], piece.time_of(top))
+                points += [(piece.time_of(index), level) for index, level in outline.items()]
         if batch.state is not None:
             self._adopt(batch.state)
             points.append((time.perf_counter_ns(), self.level))
@@ -94,14 +94,13 @@ class Ledger:
                     start = stop
         yield _part(batch, start, len(events)) if start else batch, until
 
-    def _levels(self, batch: Batch, until: int) -> tuple[list[int], Sequence[int]]:
-        """The level after each event, and their outline."""
+    def _outline(self, batch: Batch, until: int) -> Outline:
         if batch.addresses is not None:
             return self._follow(batch, until)
         if batch.levels_only:
             self._follower.known_until = until
-            return list(batch.sizes), outline_of(batch.sizes)
-        levels, outline, counts = summarise(batch.sizes, self.level)
+            return outline_at(range(len(batch.sizes)), batch.sizes)
+        levels, outline, counts, period = summarise(batch.sizes, self.level)
         self.by_size_only = True
         self.alive.forget_addresses({-size for size in counts if size < 0})
         net = {size: counts[size] - counts[-size] for size in set(map(abs, counts))}
@@ -110,17 +109,18 @@ class Ledger:
         if max(map(levels.__getitem__, outline)) > _CLEARLY_HIGHER * self.known_peak:
             self._owed_batches = _BATCHES_AFTER_PEAK
         labels = self._moments.labels_between(self._follower.known_until, until)
-        if strangers or owed or labels or self._owed_batches or len(levels) <= _FEW_EVENTS:
+        # A loop on a GPU makes a few scalars on the CPU in each step, the same in batch after batch.
+        last_round, self._round = self._round, sorted(batch.sizes[:period]) if period else None
+        goes_on = period is not None and self._round == last_round and not any(net.values())
+        if strangers or owed or labels or self._owed_batches or (len(levels) <= _FEW_EVENTS and not goes_on):
             return self._follow(batch, until)
         self._follower.apply_net(batch, net, levels[-1], until)
-        return levels, outline
+        return {index: levels[index] for index in outline}
 
-    def _follow(self, batch: Batch, until: int) -> tuple[list[int], Sequence[int]]:
-        levels = self._follower.follow(batch, until)
-        self.known_peak = max(self.known_peak, max(levels, default=0))
-        return levels, outline_of(levels, _STRETCHES_WITH_ADDRESSES) if batch.addresses else outline_of(
-            levels
-        )
+    def _follow(self, batch: Batch, until: int) -> Outline:
+        outline = self._follower.follow(batch, until)
+        self.known_peak = max(self.known_peak, max(outline.values(), default=0))
+        return outline
 
     def _adopt(self, state: Mapping[int, Held]) -> None:
         """Go on from the allocator's own list of blocks."""

@@ -136,7 +136,11 @@ class Recorder:
         sources: list[Source] = [self._sampled, self._cpu] if self._cpu else [self._sampled]
         if history:
             cuda = self._cuda = CudaSource(
-                torch, self._undo, lambda device: self._ledger(device).peak, lambda: self._read([cuda])
+                torch,
+                self._undo,
+                lambda device: self._ledger(device).peak,
+                lambda: self._read([cuda]),
+                self._card_sizes,
             )
             sources.append(cuda)
             calls.on_workspace_release(torch, self._undo, self._releasing, self._released)
@@ -248,6 +252,12 @@ class Recorder:
         if self._cpu is not None:
             self._read([self._cpu])
 
+    def _card_sizes(self) -> list[int] | None:
+        """Inside a read of the cards."""
+        if (cpu := self._cpu) is None:
+            return None
+        return cpu.take_card_sizes(just_read=cpu.is_recording_cards() and self._take(cpu, last=False))
+
     def _entered(self) -> None:
         if self._sampled is not None:
             self._sampled.poll()
@@ -343,20 +353,21 @@ class Recorder:
             self._lines.take(go_on=self._has_markers or bool(self._tracer and self._tracer.active))
         )
 
-    def _take(self, source: Source, *, last: bool) -> None:
-        """A device with no events still has phases and labels to take in.
+    def _take(self, source: Source, *, last: bool) -> bool:
+        """Returns whether it could be read. A device with no events still has phases and labels to take in.
 
         The events end with this call, before collecting resumes, so that they set off no collection.
         """
         began = time.perf_counter_ns()
         if (batches := source.finish() if last else source.read()) is None:
-            return
+            return False
         self._take_lines()
         devices = self._devices_of[source] = list({*self._devices_of.get(source, ()), *batches})
         for device in sorted(devices):
             points = self._ledger(device).take(batches.get(device, Batch()), began)
             self._curves[device].extend(points)
         self._read_at[source] = began
+        return True
 
     def _break(self) -> None:
         """After a read that was cut short. The CPU's level is checked against the census in the end."""

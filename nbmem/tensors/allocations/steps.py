@@ -57,6 +57,11 @@ class Steps:
     def span(self) -> Span:
         return self._starts[-1].span
 
+    def is_between_steps(self) -> bool:
+        """Whether the latest span begins a step, and has no events yet."""
+        *earlier, last = self._starts[-2:]
+        return last.events == len(self.sizes) and any(it.span.step != last.span.step for it in earlier)
+
     def begin(self, span: Span) -> None:
         self._starts.append(_Start(span, len(self.sizes)))
 
