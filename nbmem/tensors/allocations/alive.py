@@ -94,6 +94,9 @@ class Alive:
     def addresses(self) -> list[int]:
         return [*self._untouched, *self.by_address]
 
+    def among(self, addresses: Iterable[int]) -> set[int]:
+        return {address for address in addresses if address in self.by_address or address in self._untouched}
+
     def at(self, address: int) -> Allocation | None:
         if (block := self._untouched.pop(address, None)) is not None:
             self.untouched_parts[block.role] -= block.bytes

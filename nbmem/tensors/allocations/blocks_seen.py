@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dis
 import itertools
 import weakref
@@ -13,8 +12,7 @@ from typing import Any, NamedTuple
 from nbmem.faults import tolerate
 from nbmem.introspect import objects
 from nbmem.introspect.frames import is_function, local_variables
-from nbmem.introspect.paths import key_step
-from nbmem.introspect.walker import breadth_first, held_by
+from nbmem.tensors.allocations.kept_search import tensors_kept
 from nbmem.tensors.allocations.places import Label
 from nbmem.tensors.census.storages import name_of
 from nbmem.torch_private.calls import node_number
@@ -22,7 +20,6 @@ from nbmem.torch_private.tensors import Native
 
 Target = tuple[str, str | None]  # a variable, and the attribute of it that is set
 _MOST_ITEMS = 16  # of a container of results
-_MOST_OBJECTS, _LAST_ITEMS = 150, 8  # in the search for what steps have kept; the second is of a container
 _MOST_NEW_NODES = 500  # of a loss that no variable had, as in `scaler.scale(loss).backward()`
 _CONTAINERS = (list, tuple, dict)
 
@@ -128,17 +125,9 @@ class BlocksSeen:
 
     def kept(self, variables: Iterable[tuple[str, object]]) -> list[Label]:
         """Between two steps: the blocks in the containers that these variables are, or have."""
-        native = self._native
-
-        def inside(path: str, value: object) -> Iterable[tuple[str, object]]:
-            self.work += 1
-            if objects.is_a(value, (native.tensor, native.optimizer)):
-                return ()
-            return (pair for pair in _latest_in(path, value) if _may_keep(*pair))
-
-        roots = [pair for pair in variables if _may_keep(*pair) and not objects.is_a(pair[1], native.tensor)]
-        found = breadth_first(roots, inside, _MOST_OBJECTS)
-        blocks = ((path, block_of(native, it)) for path, it in found if objects.is_a(it, native.tensor))
+        tensors, looked_at = tensors_kept(self._native, variables)
+        self.work += looked_at
+        blocks = ((path, block_of(self._native, tensor)) for path, tensor in tensors)
         return [label._replace(holder=path, kept=True) for path, label in blocks if label is not None]
 
     def _unnamed(self, tensor: object) -> Label | None:
@@ -152,23 +141,6 @@ class BlocksSeen:
         with tolerate(RuntimeError):  # it has no storage of its own
             return weakref.ref(self._native.storage(tensor))
         return None
-
-
-def _latest_in(path: str, value: Any) -> Iterator[tuple[str, object]]:
-    """Its attributes, and a container's last items."""
-    if objects.is_a(value, dict):
-        items = list(itertools.islice(reversed(dict.items(value)), _LAST_ITEMS))
-        yield from ((path + ("[*]" if type(key) is int else key_step(key)), item) for key, item in items)
-    for kind in (list, collections.deque):
-        if objects.is_a(value, kind):
-            last = list(itertools.islice(kind.__reversed__(value), _LAST_ITEMS))
-            yield from ((f"{path}[*]", item) for item in last)
-    yield from held_by(path, value, _LAST_ITEMS if objects.is_a(value, tuple) else 0)
-
-
-def _may_keep(path: str, value: object) -> bool:
-    """Private attributes are left out, and with them a module's parameters and children."""
-    return type(value) not in objects.ATOMS and "._" not in path
 
 
 def block_of(native: Native, tensor: object) -> Label | None:

@@ -105,7 +105,7 @@ class CpuSource:
         sizes, self._card_sizes = self._card_sizes, [] if just_read else None
         if not just_read:
             return None
-        self._due += _PAUSE_FOR_SIZES / 2  # the next call usually comes by then, and saves a read
+        self._due += _PAUSE_FOR_SIZES  # the next call usually comes by then, and saves a read
         return sizes
 
     def forget(self, addresses: Sequence[int]) -> None:

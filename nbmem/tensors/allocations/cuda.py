@@ -29,7 +29,7 @@ class CudaSource:
 
     Most loops soon make the same blocks at the same addresses in each step. At the end of one, the
     allocator's counters can show that only more such steps have come, and no new peak. The ring is then
-    emptied unread. Below an earlier peak, the sizes that the CPU's profiler recorded show the second.
+    emptied unread. Below an earlier peak, it is the sizes from the CPU's profiler that rule out a new one.
     """
 
     def __init__(
@@ -44,8 +44,8 @@ class CudaSource:
 
         `take_sizes` gives the sizes of the cell's thread's events on any card since its last call.
         """
-        self._take_sizes = take_sizes
         self._torch, self._thread, self._peak = torch, threading.get_ident(), peak
+        self._take_sizes = take_sizes
         self.may_pass_over = False  # the recorder sets it for a read whose stretch has no labels to take in
         self._cards: list[Card] = []
         self._polled_busy: list[Card] = []  # those that had unread entries at some recent moment
@@ -101,11 +101,11 @@ class CudaSource:
         self._tries -= 1
         return self.may_pass_over and not self._length and all(map(Card.only_rounds, self._polled_busy))
 
-    def read(self, *, last: bool = False) -> dict[str, Batch]:
+    def read(self, *, always: bool = False) -> dict[str, Batch]:
         self.poll()
-        if not self._started or not (last or self._unread or self._switched):
+        if not self._started or not (always or self._unread or self._switched):
             return {}
-        sizes = None if last else self._take_sizes()
+        sizes = self._take_sizes()
         if self._length > _LONGEST_TRACE and not self._switched:
             return {card.device: card.skip(Gap(_TOO_LONG)) for card in self._cards if card.unread()}
         return self._read(sizes)
@@ -117,7 +117,7 @@ class CudaSource:
         alone = alone and not may_share_a_card()
         clears = alone and history.ours and history.can_clear
         busy = list(filter(Card.unread, self._cards))
-        if sizes is None or len(busy) != 1 or not busy[0].are_all_unread(sizes):
+        if sizes is None or len(busy) != 1 or not busy[0].has_only(sizes):
             sizes = None
         if repeats := clears and self.may_pass_over and not switched and self._only_repeats(busy, sizes):
             history.clear(completions=history.has_completions)
@@ -148,7 +148,7 @@ class CudaSource:
         return all(card.only_rounds() and card.stayed_within(self._peak(card.device), sizes) for card in busy)
 
     def finish(self) -> dict[str, Batch]:
-        batches = self.read(last=True)  # the counters could have been reset in a way that is not watched
+        batches = self.read(always=True)  # the counters could have been reset in a way that is not watched
         for card in self._cards:
             if card.device in batches and (gap := card.final_mismatch()):
                 batches[card.device] = dataclasses.replace(batches[card.device], gap=gap)

@@ -1,4 +1,4 @@
-"""How far one card's trace has been read, and whether replaying it agrees with the allocator."""
+"""How far one card's trace has been read, and whether it agrees with the allocator."""
 
 from __future__ import annotations
 
@@ -87,8 +87,8 @@ class Card:
         self.count_afresh()
         return Batch(gap=gap)
 
-    def are_all_unread(self, sizes: Sequence[int]) -> bool:
-        """Whether some sizes of unread events are those of all of them."""
+    def has_only(self, sizes: Sequence[int]) -> bool:
+        """Given the sizes of some unread events: whether no other event is unread."""
         before, now = self._counters, self._history.counters(self._index)
         count = now.made - before.made + now.freed - before.freed
         return len(sizes) == count and self._expected + sum(sizes) == now.level
@@ -136,10 +136,8 @@ class Card:
 
     def read(self, snapshot: Snapshot, sizes: list[int] | None, *, learn: bool) -> Batch:
         """`sizes` are those of all unread events. `learn` has the rounds among these remembered."""
-        trace, level, state, bytes_before = (
-            snapshot.traces[self._index], self._expected, self._state, self._counters.bytes,
-        )  # fmt: skip
-        if (place := self._place(trace)) is None:
+        level, state, bytes_before = self._expected, self._state, self._counters.bytes
+        if (place := self._place(snapshot.traces[self._index])) is None:
             blocks, allocated = self.restart(snapshot).state, self._counters.bytes - bytes_before
             ceiling = level + allocated if allocated >= 0 and snapshot.alone else None
             return Batch(state=blocks, gap=Gap(_OVERFLOWED if self._history.ours else _USERS, ceiling))
@@ -150,6 +148,7 @@ class Card:
         return batch
 
     def _pair(self, snapshot: Snapshot, start: int, sizes: list[int] | None) -> Batch | None:
+        """None also if another thread went on while the snapshot was taken."""
         if sizes is None or self._history.counters(self._index) != snapshot.counters[self._index]:
             return None
         only_events = self.cleared and not self._history.has_completions

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from nbmem.tensors.allocations.alive import Alive, Allocation
 from nbmem.tensors.allocations.equal_steps import EqualSteps
@@ -20,6 +20,7 @@ UNKNOWN_LINE = -1
 _MOST_SPANS_WHEN_IDLE = 8
 _MOST_PASSED = 64  # saved blocks, in the search for the one of a size that was freed
 _STRETCHES_WITH_ADDRESSES = 64  # for the timeline. A card's batch may hold all of a cell
+_SEARCHED_AT_ONCE = 1_000  # events
 _TIME = operator.itemgetter(0)
 _Mark = tuple[int, Span | list[Label]]  # with the number of the batch's events before it
 
@@ -83,12 +84,13 @@ class Follower:
         steps.take_all()
         these, number = slice(events.start, events.stop), steps.clock - events.start
         addresses = (batch.addresses or ())[these]
-        firsts = dict(zip(reversed(addresses), reversed(events), strict=True))
-        for address, last in dict(zip(addresses, events, strict=True)).items():
-            first = firsts[address]
-            if batch.sizes[first] < 0 and (old := alive.remove(address, -batch.sizes[first])):
+        lasts = dict(zip(addresses, events, strict=True))
+        # The first event at the address of a block that is alive can only be its free.
+        for address, first in _first_events(alive.among(lasts), addresses, events):
+            if old := alive.remove(address, -batch.sizes[first]):
                 old.last = number + first
                 old.ended_in_backward = phases.at(batch.time_of(first)).phase == "backward"
+        for address, last in lasts.items():
             if (size := batch.sizes[last]) > 0:
                 span, asked = phases.at(moment := batch.time_of(last)), (batch.asked or batch.sizes)[last]
                 new = Allocation(size, asked, number + last, span.phase == "backward", span.place)
@@ -215,3 +217,15 @@ class Follower:
             alike += reversed(survivors)
         self.known_until = until
         self._steps.resume(level, self._moments.phases.at(until))
+
+
+def _first_events(wanted: set[int], addresses: Sequence[int], events: range) -> Iterator[tuple[int, int]]:
+    """Each of the wanted addresses, with its first event. Most come in the first step, so it stops early."""
+    for start in range(0, len(events), _SEARCHED_AT_ONCE):
+        if not wanted:
+            return
+        these = slice(start, start + _SEARCHED_AT_ONCE)
+        firsts = dict(zip(reversed(addresses[these]), reversed(events[these]), strict=True))
+        found = wanted.intersection(firsts)
+        wanted -= found
+        yield from ((address, firsts[address]) for address in found)

@@ -40,7 +40,7 @@ class Ledger:
         self.steps = Steps(self.alive, self.level, moments.phases.at(0))
         self._follower = Follower(device, self.alive, self.steps, moments)
         self._owed_batches = 0  # to follow still, so that the blocks of the peak are seen to end
-        self._round: list[int] | None = None  # the sizes that the last batch without addresses repeated
+        self._loop: tuple[int | None, list[int]] | None = None  # its line, and the sizes of one round
         self._begun = False
 
     @property
@@ -109,13 +109,17 @@ class Ledger:
         if max(map(levels.__getitem__, outline)) > _CLEARLY_HIGHER * self.known_peak:
             self._owed_batches = _BATCHES_AFTER_PEAK
         labels = self._moments.labels_between(self._follower.known_until, until)
-        # A loop on a GPU makes a few scalars on the CPU in each step, the same in batch after batch.
-        last_round, self._round = self._round, sorted(batch.sizes[:period]) if period else None
-        goes_on = period is not None and self._round == last_round and not any(net.values())
-        if strangers or owed or labels or self._owed_batches or (len(levels) <= _FEW_EVENTS and not goes_on):
+        is_few = not self._is_same_loop(batch, period) and len(levels) <= _FEW_EVENTS
+        if strangers or owed or labels or self._owed_batches or is_few:
             return self._follow(batch, until)
         self._follower.apply_net(batch, net, levels[-1], until)
         return {index: levels[index] for index in outline}
+
+    def _is_same_loop(self, batch: Batch, period: int | None) -> bool:
+        """As in the last batch. A loop on a GPU makes only a few scalars on the CPU, in batch after batch."""
+        line = self._moments.line_at(batch.time_of(len(batch.sizes) - 1))
+        last, self._loop = self._loop, (line, sorted(batch.sizes[:period])) if period else None
+        return last is not None and last == self._loop
 
     def _follow(self, batch: Batch, until: int) -> Outline:
         outline = self._follower.follow(batch, until)

@@ -152,7 +152,7 @@ class Recorder:
                 self._tracer.close()
             if self.model is not None:
                 self.model.finish(self._scope.variables().items())
-            self._read(list(self._read_at), last=True)
+            self._read(list(reversed(self._read_at)), last=True)  # the cards' read still needs the CPU's
             with undisturbed():
                 if self._threads is not None:
                     self.other_threads = self._threads.suspected()

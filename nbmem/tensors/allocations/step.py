@@ -50,6 +50,8 @@ class Step:
 
     def part_of(self, block: Allocation, events: int) -> Part:
         """At that moment. A batch or an output is an activation only until its backward pass is over."""
+        if block.part is not None or not block.saved:
+            return block.known_part() or "other"
         backward = self.stretch("backward")
         is_left_over = block.released is not None and block.released <= self.first and not block.reused
         is_over = is_left_over or (backward is not None and events >= backward.stop)

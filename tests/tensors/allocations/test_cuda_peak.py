@@ -5,38 +5,10 @@ import itertools
 import pytest
 
 from nbmem.units import MIB
+from tests.support.cuda_cells import PRELUDE, true_peak, use_of
 
 pytestmark = pytest.mark.cuda
 
-PRELUDE = """
-%config NbMem.display = 'text'
-import random, threading, time
-from torch import nn
-def ones(mib, device="cuda"):
-    return torch.ones(int(mib * 2**18), device=device)
-def build():
-    global net, adam
-    first, second = (nn.Linear(2048, 2048, bias=False, device="cuda") for _ in range(2))
-    net = nn.Sequential(first, nn.ReLU(), second)
-    adam = torch.optim.Adam(net.parameters())
-def step(mib):
-    adam.zero_grad()
-    net(ones(mib).view(-1, 2048)).sum().backward()
-    adam.step()
-def on_thread(work):
-    thread = threading.Thread(target=work)
-    thread.start()
-    thread.join()
-def churn(seed):
-    dice, pool = random.Random(seed), []
-    for _ in range(600):
-        if dice.random() < len(pool) / 40:
-            pool.pop(dice.randrange(len(pool)))
-        else:
-            pool.append(torch.empty(int(2 ** dice.uniform(4, 25)), dtype=torch.uint8, device="cuda"))
-        if dice.random() < 0.01:
-            torch.cuda.empty_cache()
-"""
 # At the top of step(64), backward has made one of the two gradients. It holds the input and the ReLU's
 # output, and the gradients of the ReLU's output and input.
 STEP_PARTS = {"parameters": 32, "gradients": 16, "optimizer": 64, "activations": 128, "temporaries": 128}
@@ -49,23 +21,8 @@ def k(warm_kernel):
     warm_kernel.run("torch.cuda.memory._record_memory_history(None)")
 
 
-def use_of(k, cell, device="cuda:0"):
-    k.run(cell)
-    use = k.report()["devices"][device]
-    assert sum(use["peak_parts"].values()) == use["peak"]
-    return use
-
-
 def mib(parts, names):
     return {name: round(parts[name] / MIB) for name in names}
-
-
-def true_peak(k, body):
-    """By torch. The lifetime peak is then left far higher, so that it cannot give the answer away."""
-    k.run(f"torch.cuda.empty_cache()\ntorch.cuda.reset_peak_memory_stats()\n{body}")
-    peak = k.value("torch.cuda.max_memory_allocated()")
-    k.run(f"torch.empty({2 * peak}, dtype=torch.uint8, device='cuda')\ntorch.cuda.empty_cache()")
-    return peak
 
 
 @pytest.mark.parametrize(
@@ -95,83 +52,6 @@ def test_the_peak_is_torchs_to_the_byte_below_an_earlier_one(k, body, line):
 
     assert (use["peak"], use["peak_exact"], use["peak_line"]) == (wanted, True, line), k.report()["remarks"]
     assert k.value("torch.cuda.max_memory_allocated()") == lifetime
-
-
-COUNTS_ENTRIES_READ = """
-from nbmem.torch_private.history import History
-def counted(history, read=History.snapshot):
-    taken = read(history)
-    entries.append(len(taken["device_traces"][0]))
-    return taken
-entries, History.snapshot = [], counted
-"""
-# The odd step makes the same blocks as the others, so the allocator's totals cannot tell it from them.
-REPEATING = """%%memtrack
-for i in range(4_000):
-    first = ones(64)
-    if i != {odd}:
-        del first
-    second = ones(64)
-    first = second = None
-    if i == {keeping}:
-        kept = ones(1)
-    step(1)"""
-
-
-@pytest.mark.parametrize(("odd", "keeping"), [(-1, -1), (3_100, -1), (-1, 3_100)])
-def test_steps_that_only_repeat_are_left_unread_and_nothing_is_missed(start_kernel, odd, keeping):
-    k = start_kernel()
-    k.run("%load_ext nbmem\nimport torch" + PRELUDE + "build()\nstep(1)" + COUNTS_ENTRIES_READ)
-    made = k.value("torch.cuda.memory_stats()['allocation.all.allocated']")
-
-    use = use_of(k, REPEATING.format(odd=odd, keeping=keeping))
-
-    assert (use["peak"], use["peak_exact"]) == (k.value("torch.cuda.max_memory_allocated()"), True)
-    assert use["peak_line"] == (3 if odd < 0 else 6)
-    lines = {row["holder"]: row["line"] for row in k.report()["tensors"] if row["bytes"] > 0}
-    assert (lines.pop("kept", None), set(lines.values())) == (9 if keeping > 0 else None, {10})
-    made = k.value("torch.cuda.memory_stats()['allocation.all.allocated']") - made
-    assert sum(k.value("entries")) < made  # each block has two entries at least
-
-
-COUNTS_EVENTS_FOLLOWED = """
-from nbmem.tensors.allocations.follower import Follower
-def counted(follower, batch, until, follow=Follower.follow):
-    followed.append(len(batch.sizes) if batch.complete else 0)
-    return follow(follower, batch, until)
-followed, Follower.follow = [], counted
-"""
-# A new batch is made before the last one ends, so addresses take turns. Validation breaks the rhythm.
-EPOCHS = """def fit(odd):
-    loader = torch.utils.data.DataLoader(range(2_500), None, num_workers=1, pin_memory=True)
-    for epoch in range(3):
-        for i in loader:
-            batch = ones(2)
-            first = ones(64)
-            if (epoch, i) != odd:
-                del first
-            second = ones(64)
-            first = second = None
-            step(1)
-        with torch.no_grad():
-            for _ in range(7):
-                net(ones(1).view(-1, 2048))
-"""
-
-
-@pytest.mark.parametrize("odd", [None, (2, 0), (2, 1_201)])
-def test_below_an_earlier_peak_repeats_are_only_compared_and_nothing_is_missed(kernel, odd):
-    kernel.run(PRELUDE + "build()\nstep(1)" + COUNTS_EVENTS_FOLLOWED + EPOCHS)
-    made = kernel.value("torch.cuda.memory_stats()['allocation.all.allocated']")
-    wanted = true_peak(kernel, f"fit({odd})")
-    made = kernel.value("torch.cuda.memory_stats()['allocation.all.allocated']") - made
-
-    use = use_of(kernel, f"%%memtrack\nfit({odd})")
-
-    assert (use["peak"], use["peak_exact"]) == (wanted, True)
-    assert sum(kernel.value("followed")) < 1.5 * made  # each block has two events
-    (values,) = (s["values"] for s in kernel.report()["timeline"]["series"] if s["name"] == "cuda:0")
-    assert max(values) == wanted
 
 
 @pytest.mark.parametrize("setting", ["expandable_segments:True", "max_split_size_mb:21"])

@@ -1,10 +1,12 @@
 """A loop whose steps repeat is read more cheaply, and loses nothing that matters by it."""
 
+import random
 import sys
 
 import pytest
 
 from nbmem.tensors.allocations import cpu as cpu_source
+from nbmem.tensors.allocations.follower import Follower
 from nbmem.tensors.allocations.recorder import Recorder
 from nbmem.torch_private import profiler
 from tests.support.cells import MIB, fresh_cells
@@ -125,3 +127,37 @@ def test_a_loop_with_many_events_is_not_read_less_often(cells, reads, monkeypatc
 )
 def test_whether_events_level_off(sizes, level):
     assert cpu_source._levels_off(sizes) is level
+
+
+def test_a_slow_loop_of_few_events_is_not_followed_for_ever_and_what_comes_next_has_its_line(
+    cells, monkeypatch
+):
+    followed, follow = [], Follower.follow
+    monkeypatch.setattr(Follower, "follow", lambda *given: followed.append(None) or follow(*given))
+    monkeypatch.setattr(profiler.Profiler, "has_addresses", lambda self: False)
+    monkeypatch.setattr(cpu_source.CpuSource, "due", lambda self: False)
+    cells.names["read"] = lambda: Recorder.active._read_cpu()
+    cells.run("""
+        held = [torch.ones(MIB)]
+        def batches():
+            for _ in range(40):
+                for _ in range(9):
+                    held[0] = torch.empty(MIB)
+                read()
+    """)
+
+    result = cells.track("batches()\nbatches()\nheld.append(torch.ones(MIB // 2))", detail=True)
+
+    assert len(followed) < 40
+    assert {row.bytes: row.line for row in result.rows}[2 * 2**20] == 3
+
+
+def test_two_threads_events_are_put_in_order():
+    dice = random.Random(0)
+    for _ in range(200):
+        times = dice.sample(range(1000), dice.randint(2, 60))
+        cut = dice.randrange(1, len(times))
+
+        assert profiler._merged([sorted(times[:cut]), sorted(times[cut:])], float) == sorted(times)
+        # The clock may be set back, and even then no event is lost.
+        assert sorted(profiler._merged([times[:cut], times[cut:]], float)) == sorted(times)
