@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import time
 from collections.abc import Sequence
 from types import FrameType
@@ -29,7 +30,7 @@ class Loops:
     """The tracer keeps each code object alive, so an id is never used twice."""
 
     def __init__(self) -> None:
-        self.latest: set[Site] = set()  # those traced since the tracer last woke
+        self.latest: collections.Counter[Site] = collections.Counter()  # calls since the tracer last woke
         self._inputs: dict[Site, int] = {}  # the most bytes that a traced call was given
         self._steps: dict[Site, tuple[int, float]] = {}  # a step's nanoseconds, and until when it is known
         self._functions: set[int] = set()  # the codes that have a loop
@@ -45,7 +46,7 @@ class Loops:
         (step, until), most = self._steps.get(site, (0, 0.0)), self._inputs.get(site, 0)
         if not self.latest and time.perf_counter() < until and inputs <= _CLEARLY_MORE * most:
             return step
-        self.latest.add(site)
+        self.latest[site] += 1
         self._inputs[site] = max(most, inputs)
         return None
 

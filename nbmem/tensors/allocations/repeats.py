@@ -13,10 +13,10 @@ import operator
 from typing import NamedTuple
 
 from nbmem.tensors.allocations.alive import Allocation
-from nbmem.tensors.allocations.places import Layer
+from nbmem.tensors.allocations.places import Layer, Line
 from nbmem.tensors.allocations.step import Step, Stretch
 
-_MOST_MODELS, _MOST_EVENTS = 6, 60_000  # of the traced steps that are kept
+_MOST_MODELS, _MOST_EVENTS = 10, 60_000  # of the traced steps that are kept
 _TELLING = 32  # events; a shorter order could be anything's, unless a backward pass or the sizes confirm it
 _TELLING_SAVED = 4  # blocks
 
@@ -27,6 +27,11 @@ class _Model(NamedTuple):
     step: Step
     order: bytes
     forward: Stretch
+    sizes: frozenset[int]
+
+    @property
+    def forward_order(self) -> bytes:
+        return self.order[self.forward.start : self.forward.stop]
 
 
 class _Match(NamedTuple):
@@ -40,20 +45,32 @@ class _Match(NamedTuple):
 
 class Repeats:
     def __init__(self) -> None:
-        self._models: dict[bytes, _Model] = {}  # by the order of the forward pass; the latest comes last
+        # By the forward pass's order and first layer, and the line of `backward()`. The latest comes last.
+        self._models: dict[tuple[bytes, Layer | None, Line | None], _Model] = {}
 
     def learn(self, step: Step) -> None:
         forward = step.stretch("forward")
         if forward is None or not step.is_labelled(forward):
             return
-        order, models = _order(step), self._models
-        key = order[forward.start : forward.stop]
+        model, models = _Model(step, _order(step), forward, frozenset(step.sizes)), self._models
+        layers = (block.place and block.place.layer for _, block in step.made(forward.start, forward.stop))
+        key = model.forward_order, next(filter(None, layers), None), step.backward_line
         earlier = models.pop(key, None)
-        models[key] = earlier if earlier and _is_better(earlier.step, step) else _Model(step, order, forward)
+        models[key] = earlier if earlier and _is_better(earlier.step, step) else model
         while len(models) > 1 and (
             len(models) > _MOST_MODELS or sum(len(model.order) for model in models.values()) > _MOST_EVENTS
         ):
             del models[next(iter(models))]
+
+    def _likeliest_first(self, step: Step) -> list[_Model]:
+        """Networks that are built alike have one order, but their lines or sizes tell them apart."""
+        sizes = set(step.sizes)
+
+        def likeness(model: _Model) -> tuple[bool, float]:
+            shared = len(model.sizes & sizes) / len(model.sizes)
+            return model.step.backward_line == step.backward_line, shared
+
+        return sorted(self._models.values(), key=likeness)[::-1]  # of equals, the latest
 
     def covers(self, step: Step, events: int) -> bool:
         """Whether that moment of the step is in a repeat of a traced forward pass."""
@@ -111,7 +128,7 @@ class Repeats:
     def _copy_to_saved(self, step: Step) -> None:
         if len(blocks := step.released_by_backward()) < _TELLING_SAVED:
             return
-        for model in reversed(self._models.values()):
+        for model in self._likeliest_first(step):
             if len(originals := model.step.released_by_backward()) == len(blocks):
                 for original, block in zip(originals, blocks, strict=True):
                     _copy(original, block)
@@ -119,7 +136,8 @@ class Repeats:
 
     def _before_backward(self, step: Step, order: bytes) -> _Match | None:
         backward = step.stretch("backward")
-        for key, model in reversed(self._models.items()) if backward else ():
+        for model in self._likeliest_first(step) if backward else ():
+            key = model.forward_order
             if backward and model.step.stretch("backward") and order.endswith(key, 0, backward.start):
                 start, shift = model.forward.start, backward.start - model.forward.stop
                 # A longer forward pass may end as the model's does, but it has saved more before that.
@@ -133,7 +151,8 @@ class Repeats:
         anchored = self._before_backward(step, order)
         if anchored and anchored.model.forward.start < events - anchored.shift <= anchored.stop:
             return anchored
-        for key, model in sorted(self._models.items(), key=lambda entry: -len(entry[0])):
+        for model in sorted(self._likeliest_first(step), key=lambda model: -len(model.forward_order)):
+            key = model.forward_order
             forward, at = model.forward, max(0, events - len(key)) - 1
             while (at := order.find(key, at + 1, events - 1 + len(key))) >= 0:
                 sizes = step.sizes[at : at + len(key)]

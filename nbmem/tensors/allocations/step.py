@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nbmem.tensors.allocations.alive import Allocation, Part
-from nbmem.tensors.allocations.places import Layer
+from nbmem.tensors.allocations.places import Layer, Line
 
 
 class Stretch(NamedTuple):
@@ -28,6 +28,7 @@ class Step:
     levels: list[int]  # after no event, after one, and so on
     stretches: list[Stretch]
     guessed: bool = False  # its frees had no addresses, so each may have been matched with a twin
+    backward_line: Line | None = None  # of the user's call
     others: list[Allocation] = field(default_factory=list)  # with at least all that outlived it
 
     def __len__(self) -> int:

@@ -124,6 +124,7 @@ class Steps:
             Stretch(start.span.phase, start.events - first, stop - first)
             for start, stop in zip(starts, stops, strict=True)
         ]
+        call = next((start.span.place for start in starts if start.span.phase == "backward"), None)
         return Step(
             self._first + first,
             self.sizes[first:end],
@@ -131,6 +132,7 @@ class Steps:
             self.levels[first : end + 1],
             stretches,
             guessed=self._first + first < self.guessed_until,
+            backward_line=call.line if call else None,
         )
 
     def _weigh(self, step: Step, *, doubtful: bool) -> None:

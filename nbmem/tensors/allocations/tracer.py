@@ -31,6 +31,7 @@ from nbmem.torch_private.calls import Notice, module_call
 from nbmem.torch_private.compiler import never_compile, runs_compiler
 
 _STEPS = 3  # to trace in a row. The first lacks the optimizer's state, and may have been joined late
+_STEPS_OF_EACH, _MOST_STEPS = 2, 8  # where networks take turns, as a GAN's do
 # In `Credit`'s units:
 _LINE, _ASSIGNMENT, _MODULE, _OBJECT, _WAKING = 3, 15, 40, 6, 100
 _REVIEW = 1_000  # between two looks at the credit
@@ -82,6 +83,7 @@ class Tracer:
         self._entered: dict[int, int] = {}  # the step in which each of the user's frames began
         self._lasting: set[int] = set()  # the frames that were running at the last step's start
         self._first_step = self._began = self._busy_at = self._idle_rests = 0
+        self._wanted = _STEPS  # to trace before a rest
         self._local, self._module_local = self._in_users_code, self._in_module_call
         for function in (self._called, self._local, self._module_local):
             never_compile(torch, function.__code__, nor_its_calls=True)
@@ -134,7 +136,7 @@ class Tracer:
         """A backward pass begins."""
         if self.resting_since is None:
             if threading.get_ident() == self._thread and not self._layers:
-                self._rest_if_repeating(next(callers()), _STEPS)
+                self._rest_if_repeating(next(callers()))
         elif self._repeating is None:
             self.rouse()
 
@@ -197,12 +199,15 @@ class Tracer:
         self._busy_at, self._idle_rests = self._credit.spent, 0
         if outer is None and not self._phases.in_backward:
             users, step = self._users(frame), self._phases.step
-            if self._rest_if_known(frame, users, layer):
+            site = Site.of(users, layer, self._has_grad())
+            if self._rest_if_known(frame, users, site):
                 return None
             self._model.forward_began(layer, users)
             if self._phases.step != step or not self._lasting:
                 self._lasting = set(map(id, stack(frame)))
-            if self._rest_if_repeating(frame, _STEPS):
+            if self._phases.step != step and self._loops.latest[site] <= _STEPS_OF_EACH:
+                self._wanted = min(max(_STEPS, self._phases.step - self._first_step + 1), _MOST_STEPS)
+            if self._rest_if_repeating(frame):
                 return None
         self._layers.append(layer)
         self._stamps.append((time.perf_counter_ns(), Place(self._line, layer, True)))
@@ -274,7 +279,7 @@ class Tracer:
             self.resting_since = self._repeating = None
             self.on_change()
             self._first_step, self._began = self._phases.step, time.perf_counter_ns()
-            self._busy_at = self._credit.spent
+            self._busy_at, self._wanted = self._credit.spent, _STEPS
             self._assigning.clear()
             self._entered.clear()
             self._loops.latest.clear()
@@ -331,11 +336,11 @@ class Tracer:
             return libraries[-1]
         return users[min(self._idle_rests // _MOST_IDLE_RESTS, len(users) - 1)] if users else None
 
-    def _rest_if_repeating(self, frame: FrameType, wanted: int) -> bool:
+    def _rest_if_repeating(self, frame: FrameType) -> bool:
         """Until the function that has the loop returns."""
         step = self._phases.step
         steps = step - self._first_step
-        if steps < wanted or (self.log is not None and self._credit.spent < _FOR_LINES):
+        if steps < self._wanted or (self.log is not None and self._credit.spent < _FOR_LINES):
             return False
         loop = next((each for each in self._users(frame) if self._entered.get(id(each), -2) < step - 1), None)
         self._review(frame)
@@ -346,11 +351,10 @@ class Tracer:
         self.on_change()
         return True
 
-    def _rest_if_known(self, frame: FrameType, users: list[FrameType], layer: Layer) -> bool:
+    def _rest_if_known(self, frame: FrameType, users: list[FrameType], site: Site) -> bool:
         """At the call of an outermost module."""
         learnt_at = self._learnt_at
         self._left -= _LINE * len(users)
-        site = Site.of(users, layer, self._has_grad())
         if (step := self._loops.step_at(site, self._model.input_bytes(frame))) is None:
             return False
         if self._model.keeps:

@@ -101,6 +101,38 @@ def test_the_largest_step_has_its_tensors_phases_and_modules(k, device, batches)
     assert max(map(sum, zip(*use["step"]["parts"].values(), strict=True))) == use["peak"]
 
 
+ALIKE = """
+def network(width):
+    layers = torch.nn.Linear(64, width), torch.nn.Tanh(), torch.nn.Linear(width, 64)
+    return torch.nn.Sequential(*layers).to(device)
+def train(network, sgd, x):
+    loss = network(x).sum()
+    sgd.zero_grad()
+    loss.backward()
+    sgd.step()
+    return loss
+def fit(widths):
+    actor, critic = map(network, widths)
+    sgd = torch.optim.SGD([*actor.parameters(), *critic.parameters()])
+    for i in range(60):
+        x = torch.ones(4096 + 64 * (i == 50), 64, device=device)
+        first = train(actor, sgd, x)
+        second = train(critic, sgd, x)
+"""
+
+
+@pytest.mark.parametrize(("widths", "wider"), [((256, 1024), "critic"), ((1024, 256), "actor")])
+def test_networks_that_are_built_alike_and_take_turns_keep_their_names(k, device, widths, wider):
+    k.run(ALIKE)
+
+    use, _ = tracked(k, device, f"fit({widths})")
+
+    saved = max(
+        (row for row in use["peak_tensors"] if row["role"] == "activations"), key=lambda r: r["bytes"]
+    )
+    assert (saved["module"], saved["bytes"]) == (f"{wider}[1]", 4160 * 1024 * 4)
+
+
 def test_a_validation_that_follows_the_training_has_its_layer(k, device):
     k.run(
         "def run():\n    for _ in range(6):\n        net(torch.ones(8, 64, device=device)).sum().backward()\n"
