@@ -27,25 +27,22 @@ class CudaSource:
     So ours is emptied after each read, if no other thread could allocate in between. Otherwise a read goes
     on from where the last one ended, and waits until at least half of the ring is new.
 
-    Most loops soon make the same blocks at the same addresses in each step. At the end of one, the
-    allocator's counters can show that only more such steps have come, and no new peak. The ring is then
-    emptied unread. Below an earlier peak, it is the sizes from the CPU's profiler that rule out a new one.
+    Most loops soon make the same blocks at the same addresses in each step. At the end of one, the sizes
+    from the CPU's profiler can show that only more such steps have come. The ring is then emptied unread.
     """
 
     def __init__(
         self,
         torch: Any,
         undo: Cleanup,
-        peak: Callable[[str], int],
         read_now: Callable[[], None],
         take_sizes: Callable[[], list[int] | None],
     ) -> None:
-        """`peak` gives a device's peak so far, and `read_now` has the recorder call `read`.
+        """`read_now` has the recorder call `read`.
 
         `take_sizes` gives the sizes of the cell's thread's events on any card since its last call.
         """
-        self._torch, self._thread, self._peak = torch, threading.get_ident(), peak
-        self._take_sizes = take_sizes
+        self._torch, self._thread, self._take_sizes = torch, threading.get_ident(), take_sizes
         self.may_pass_over = False  # the recorder sets it for a read whose stretch has no labels to take in
         self._cards: list[Card] = []
         self._polled_busy: list[Card] = []  # those that had unread entries at some recent moment
@@ -99,7 +96,8 @@ class CudaSource:
         if self._unread >= self._worth_reading():
             return True
         self._tries -= 1
-        return self.may_pass_over and not self._length and all(map(Card.only_rounds, self._polled_busy))
+        may_pass_over = self.may_pass_over and not self._length and len(busy := self._polled_busy) == 1
+        return may_pass_over and busy[0].may_have_only_rounds()
 
     def read(self, *, always: bool = False) -> dict[str, Batch]:
         self.poll()
@@ -119,7 +117,8 @@ class CudaSource:
         busy = list(filter(Card.unread, self._cards))
         if sizes is None or len(busy) != 1 or not busy[0].has_only(sizes):
             sizes = None
-        if repeats := clears and self.may_pass_over and not switched and self._only_repeats(busy, sizes):
+        may_pass_over = clears and self.may_pass_over and not switched
+        if rounds := busy[0].rounds_in(sizes) if sizes and may_pass_over else []:
             history.clear(completions=history.has_completions)
         if clears and self._regular < _PROOF:
             sizes = None  # only a replay notices a delayed free
@@ -127,11 +126,16 @@ class CudaSource:
         traces = snapshot.traces
         self._cards += [Card(index, history) for index in range(len(self._cards), len(traces))]
 
-        def read(card: Card, snapshot: Snapshot) -> Batch:
-            return card.read(snapshot, sizes if card in busy else None, learn=self.may_pass_over)
+        def take(card: Card) -> Batch:
+            if switched:
+                return card.restart(snapshot)
+            if rounds:
+                return card.pass_over(snapshot, rounds if card in busy else [])
+            return card.read(
+                snapshot, sizes if card in busy else None, learn=may_pass_over and len(busy) == 1
+            )
 
-        take = Card.restart if switched else Card.pass_over if repeats else read
-        batches = {card.device: take(card, snapshot) for card in self._cards}
+        batches = {card.device: take(card) for card in self._cards}
         self._unread, self._length = 0, max(map(len, traces), default=0)
         self._tries, self._risen = _TRIES, False
         if clears:
@@ -143,9 +147,6 @@ class CudaSource:
             for card in self._cards:
                 card.cleared = True
         return batches
-
-    def _only_repeats(self, busy: list[Card], sizes: list[int] | None) -> bool:
-        return all(card.only_rounds() and card.stayed_within(self._peak(card.device), sizes) for card in busy)
 
     def finish(self) -> dict[str, Batch]:
         batches = self.read(always=True)  # the counters could have been reset in a way that is not watched

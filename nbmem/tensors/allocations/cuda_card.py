@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import collections
 import dataclasses
-import itertools
 import operator
 import time
 from collections.abc import Sequence
@@ -23,7 +22,6 @@ _USERS = "your own memory history is on, and it does not keep enough for nbmem t
 _MISMATCH = "the record of allocations does not match the allocator's own figures"
 _TIME = operator.itemgetter("time_us")
 _CLOCK_ERROR = 200  # microseconds
-_MOST_DRAWN = 8  # rounds, of those that are passed over at once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,27 +91,19 @@ class Card:
         count = now.made - before.made + now.freed - before.freed
         return len(sizes) == count and self._expected + sum(sizes) == now.level
 
-    def only_rounds(self) -> bool:
-        """Whether the allocator's counters show only whole rounds as unread."""
-        now = self._history.counters(self._index)
-        return now.level == self._expected and bool(self._counted_rounds(now))
-
-    def stayed_within(self, peak: int, sizes: Sequence[int] | None) -> bool:
-        """Whether no unread level is higher. Below an earlier peak, only the events' sizes can tell."""
-        if self._history.counters(self._index).peak <= peak:
-            return True
-        return sizes is not None and max(itertools.accumulate(sizes, initial=self._expected)) <= peak
-
-    def _counted_rounds(self, now: Counters) -> list[Round]:
-        """Some of the known rounds that would bring the allocator's counters to these."""
-        before = self._counters
+    def may_have_only_rounds(self) -> bool:
+        """Whether the allocator's counters allow that only whole rounds are unread."""
+        before, now = self._counters, self._history.counters(self._index)
         blocks, size = now.made - before.made, now.bytes - before.bytes
-        counts = self._rounds.making(self._state, blocks, size) if blocks == now.freed - before.freed else []
-        return [one for one, count in counts for _ in range(min(count, _MOST_DRAWN))]
+        is_level = now.level == self._expected and blocks == now.freed - before.freed
+        return is_level and self._rounds.could_make(self._state, blocks, size)
 
-    def pass_over(self, snapshot: Snapshot) -> Batch:
-        """After `only_rounds`. The rounds' times are unknown, so they are evenly spaced."""
-        rounds = self._counted_rounds(snapshot.counters[self._index])
+    def rounds_in(self, sizes: Sequence[int]) -> list[Round]:
+        """Given the sizes of all unread events. Empty unless they are nothing but known rounds."""
+        return self._rounds.making_up(self._state, sizes)
+
+    def pass_over(self, snapshot: Snapshot, rounds: Sequence[Round]) -> Batch:
+        """The rounds' times are unknown, so they are evenly spaced."""
         began = self._taken[1] * 1000 - snapshot.offset
         state, levels = self.restart(snapshot).state, _levels(rounds, self._expected)
         apart = max(0, time.perf_counter_ns() - began) // len(levels)

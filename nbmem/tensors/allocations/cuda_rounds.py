@@ -5,6 +5,7 @@ Such a run is a round: usually one training step or two, or a validation with th
 
 from __future__ import annotations
 
+import collections
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
@@ -17,57 +18,86 @@ _LEAST_EVENTS = 256  # shorter rounds that differ are joined, or they would crow
 
 
 class Round(NamedTuple):
+    digest: int  # of its events' sizes
     blocks: int  # made, and as many freed
     bytes: int  # of those blocks
     lowest: int  # level
     highest: int
+    renewed: tuple[int, ...]  # the sizes of the blocks that it leaves in the place of older ones
 
 
 class Rounds:
     """They are kept by `Replay.state`, since the same requests could get other blocks in another state."""
 
     def __init__(self) -> None:
-        self._known: dict[int, list[Round]] = {}
+        self._seen: dict[int, collections.Counter[Round]] = {}
+        self._passable: dict[int, list[Round]] = {}  # the shortest first
 
-    def making(self, state: int, blocks: int, size: int) -> list[tuple[Round, int]]:
-        """One or two known rounds, with how often each must come to make so many blocks and bytes."""
-        known = self._known.get(state, [])
-        for one in known:
-            count, rest = divmod(blocks, one.blocks)
-            if not rest and size == count * one.bytes:
-                return [(one, count)]
+    def could_make(self, state: int, blocks: int, size: int) -> bool:
+        """Whether one or two kinds of round could add up to so many blocks and bytes."""
+        known = self._passable.get(state, [])
+        if any(not blocks % one.blocks and size * one.blocks == blocks * one.bytes for one in known):
+            return True
         for one, other in itertools.combinations(known, 2):
             if determinant := one.blocks * other.bytes - other.blocks * one.bytes:
                 first, rest = divmod(blocks * other.bytes - other.blocks * size, determinant)
                 second, more = divmod(one.blocks * size - blocks * one.bytes, determinant)
                 if not (rest or more) and min(first, second) > 0:
-                    return [(one, first), (other, second)]
-        return []
+                    return True
+        return False
+
+    def making_up(self, state: int, sizes: Sequence[int]) -> list[Round]:
+        """The rounds that these events consist of, in order. Empty if there is anything else among them."""
+        known, rounds, start = self._passable.get(state, []), [], 0
+        while start < len(sizes):
+            found = (one for one in known if _digest(sizes[start : start + 2 * one.blocks]) == one.digest)
+            if (one := next(found, None)) is None:
+                return []
+            rounds.append(one)
+            start += 2 * one.blocks
+        return rounds
 
     def learn(self, state: int, level: int, addresses: Sequence[int], sizes: Sequence[int]) -> None:
         """The rounds in events that began in `state`, at `level`."""
-        known = self._known.pop(state, [])
-        for these in _rounds_in(addresses, sizes):
-            made = [size for size in sizes[these] if size > 0]
-            levels = list(itertools.accumulate(sizes[these], initial=level))
-            if made and (one := Round(len(made), sum(made), min(levels), max(levels))) not in known:
-                known.insert(0, one)
-        self._known[state] = known[:_MOST_ROUNDS]
-        if len(self._known) > _MOST_STATES:
-            del self._known[next(iter(self._known))]
+        seen = self._seen.pop(state, collections.Counter())
+        for these, count in _rounds_in(addresses, sizes):
+            seen[_round(level, addresses[these], sizes[these])] += count
+        # The latest are kept beside the usual one, or a new kind could never catch up with the old.
+        usual = [one for one, _ in seen.most_common(1)]
+        kept = dict.fromkeys([*usual, *list(seen)[1 - _MOST_ROUNDS :]])
+        self._seen[state] = collections.Counter({one: seen[one] for one in kept})
+        # A block that is renewed only now and then, such as the best result so far, would lose its line.
+        passable = (
+            one for one in kept if collections.Counter(one.renewed) <= collections.Counter(usual[0].renewed)
+        )
+        self._passable[state] = sorted(passable, key=lambda one: one.blocks)
+        if len(self._seen) > _MOST_STATES:
+            oldest = next(iter(self._seen))
+            del self._seen[oldest], self._passable[oldest]
 
 
-def _rounds_in(addresses: Sequence[int], sizes: Sequence[int]) -> Iterator[slice]:
-    """Cuts events where the blocks are again as they were before the first."""
+def _round(level: int, addresses: Sequence[int], sizes: Sequence[int]) -> Round:
+    levels = list(itertools.accumulate(sizes, initial=level))
+    renewed = sorted(size for size in dict(zip(addresses, sizes, strict=True)).values() if size > 0)
+    made = sum(map(abs, sizes)) // 2
+    return Round(_digest(sizes), len(sizes) // 2, made, min(levels), max(levels), tuple(renewed))
+
+
+def _digest(sizes: Sequence[int]) -> int:
+    return hash(tuple(sizes))
+
+
+def _rounds_in(addresses: Sequence[int], sizes: Sequence[int]) -> Iterator[tuple[slice, int]]:
+    """Cuts events where the blocks are again as they were before the first. Each comes with its count."""
     if sum(sizes):  # most likely each step keeps something, and the search is slow
         return
     # A block's hash is cancelled by its free's.
     changes = itertools.accumulate(map(hash, zip(addresses, map(abs, sizes), strict=True)), operator.xor)
     start, stops = 0, list(itertools.compress(itertools.count(1), map(operator.not_, changes)))
-    if period := period_among(stops, sizes):
-        yield slice(period)
+    if (period := period_among(stops, addresses)) and sizes[period:] == sizes[:-period]:
+        yield slice(period), len(sizes) // period
         return
     for stop in stops:
         if stop - start >= _LEAST_EVENTS:
-            yield slice(start, stop)
+            yield slice(start, stop), 1
             start = stop

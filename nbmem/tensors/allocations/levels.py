@@ -56,11 +56,15 @@ def _period(sizes: Sequence[int]) -> int:
     return period_among(returns, sizes) or len(sizes)
 
 
-def period_among(candidates: Iterable[int], sizes: Sequence[int]) -> int | None:
-    """The first number of events after which the sizes repeat, from the first to the last."""
+def period_among(candidates: Iterable[int], values: Sequence[int]) -> int | None:
+    """The first number of events after which the values repeat, from the first to the last."""
     for period in itertools.islice(candidates, _MOST_TRIES):
         # The first two comparisons are short, and spare most of the long ones.
-        ends_agree = sizes[-period:] == sizes[-2 * period : -period]
-        if ends_agree and sizes[:period] == sizes[period : 2 * period] and sizes[period:] == sizes[:-period]:
+        ends_agree = values[-period:] == values[-2 * period : -period]
+        if (
+            ends_agree
+            and values[:period] == values[period : 2 * period]
+            and values[period:] == values[:-period]
+        ):
             return period
     return None

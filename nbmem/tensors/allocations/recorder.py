@@ -135,13 +135,7 @@ class Recorder:
         self._sampled = SampledSource(("mps", "xpu") if history else ("mps", "xpu", "cuda"))
         sources: list[Source] = [self._sampled, self._cpu] if self._cpu else [self._sampled]
         if history:
-            cuda = self._cuda = CudaSource(
-                torch,
-                self._undo,
-                lambda device: self._ledger(device).peak,
-                lambda: self._read([cuda]),
-                self._card_sizes,
-            )
+            cuda = self._cuda = CudaSource(torch, self._undo, lambda: self._read([cuda]), self._card_sizes)
             sources.append(cuda)
             calls.on_workspace_release(torch, self._undo, self._releasing, self._released)
         return sources

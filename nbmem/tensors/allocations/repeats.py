@@ -28,6 +28,7 @@ class _Model(NamedTuple):
     order: bytes
     forward: Stretch
     sizes: frozenset[int]
+    first_layer: Layer | None
 
     @property
     def forward_order(self) -> bytes:
@@ -52,9 +53,9 @@ class Repeats:
         forward = step.stretch("forward")
         if forward is None or not step.is_labelled(forward):
             return
-        model, models = _Model(step, _order(step), forward, frozenset(step.sizes)), self._models
         layers = (block.place and block.place.layer for _, block in step.made(forward.start, forward.stop))
-        key = model.forward_order, next(filter(None, layers), None), step.backward_line
+        model = _Model(step, _order(step), forward, frozenset(step.sizes), next(filter(None, layers), None))
+        key, models = (model.forward_order, model.first_layer, step.backward_line), self._models
         earlier = models.pop(key, None)
         models[key] = earlier if earlier and _is_better(earlier.step, step) else model
         while len(models) > 1 and (
@@ -71,6 +72,16 @@ class Repeats:
             return model.step.backward_line == step.backward_line, shared
 
         return sorted(self._models.values(), key=likeness)[::-1]  # of equals, the latest
+
+    def _has_twin(self, model: _Model, step: Step) -> bool:
+        """Whether nothing in the step tells that network from another, as in an ensemble."""
+        sizes = set(step.sizes)
+
+        def looks(one: _Model) -> tuple[object, ...]:
+            return one.forward_order, one.step.backward_line, one.sizes & sizes
+
+        alike = (one for one in self._models.values() if looks(one) == looks(model))
+        return len({one.first_layer.name for one in alike if one.first_layer}) > 1
 
     def covers(self, step: Step, events: int) -> bool:
         """Whether that moment of the step is in a repeat of a traced forward pass."""
@@ -95,6 +106,8 @@ class Repeats:
             return step.saved_by_layer(step.sizes)
         if (match := self._before_backward(step, _order(step))) is None:
             self._copy_to_saved(step)
+        elif self._has_twin(match.model, step):
+            return collections.Counter()
         return (match.model.step.saved_by_layer(step.sizes, match.shift) if match else None) or (
             step.saved_by_layer(step.sizes)
         )
@@ -105,7 +118,7 @@ class Repeats:
         match = self._around(step, order, events) or self._before_backward(step, order)
         if match is None:
             self._copy_to_saved(step)
-        if match is None or match.model.step is step:
+        if match is None or match.model.step is step or self._has_twin(match.model, step):
             return
         model, shift = match.model.step, match.shift
         if step.guessed and not model.guessed:
@@ -130,8 +143,9 @@ class Repeats:
             return
         for model in self._likeliest_first(step):
             if len(originals := model.step.released_by_backward()) == len(blocks):
-                for original, block in zip(originals, blocks, strict=True):
-                    _copy(original, block)
+                if not self._has_twin(model, step):
+                    for original, block in zip(originals, blocks, strict=True):
+                        _copy(original, block)
                 return
 
     def _before_backward(self, step: Step, order: bytes) -> _Match | None:

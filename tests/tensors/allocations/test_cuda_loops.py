@@ -77,6 +77,41 @@ def test_below_an_earlier_peak_repeats_are_left_unread_too_and_nothing_is_missed
     assert max(values) == wanted
 
 
+def test_a_result_that_is_replaced_now_and_then_has_its_last_line(kernel):
+    kernel.run(PRELUDE + "build()\nstep(1)")
+
+    kernel.run("""%%memtrack
+for i in range(4_000):
+    out = ones(1)
+    if i % 20 == 10 and i < 3_000:
+        best = out.clone()
+    if i == 3_010:
+        best = out.clone()
+    step(1)""")
+
+    lines = {row["holder"]: row["line"] for row in kernel.report()["tensors"]}
+    assert (lines["out"], lines["best"]) == (3, 7)
+
+
+def test_a_phases_peak_is_found_in_a_step_with_the_usual_blocks_and_the_usual_highest_level(kernel):
+    kernel.run(PRELUDE + "build()\nstep(1)")
+    cell = """%%memtrack
+for i in range(3_000):
+    loss = net(ones(1).view(-1, 2048)).sum()
+    first = ones(64)
+    if i != {}:
+        del first
+    second = ones(64)
+    first = second = None
+    loss.backward()
+    adam.step()
+    ones(512)"""
+
+    usual, odd = (use_of(kernel, cell.format(odd))["phases"]["forward"]["peak"] for odd in (-1, 2_500))
+
+    assert round((odd - usual) / MIB) == 64
+
+
 COUNTS_EVENTS_REPLAYED = """
 from nbmem.tensors.allocations.cuda_blocks import Replay
 def counted(*arguments, run=Replay.run, **options):
