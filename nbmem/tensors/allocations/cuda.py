@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 from nbmem.cleanup import Cleanup
 from nbmem.tensors.allocations.cuda_card import Card, Snapshot
+from nbmem.tensors.allocations.cuda_rounds import Round
 from nbmem.tensors.allocations.events import Batch, Gap
 from nbmem.tensors.allocations.threads import may_share_a_card
 from nbmem.torch_private import calls
@@ -48,7 +51,9 @@ class CudaSource:
         self._polled_busy: list[Card] = []  # those that had unread entries at some recent moment
         self._started = torch.cuda.is_initialized()
         self._unread = self._length = 0  # the most on any card
-        self._tries, self._risen = _TRIES, False
+        self._step_ends: collections.deque[int] = collections.deque(maxlen=_LEAST_READ)  # since the last read
+        self._sizes: list[int] | None = []  # likewise, as far as they have been taken
+        self._tries, self._risen, self._is_early = _TRIES, False, False
         self._regular = 0  # entries that have been read and cleared
         self._switched = True  # whether the history may have begun anew since the last read
 
@@ -88,37 +93,54 @@ class CudaSource:
         """On a ring that we empty, it waits longer: only a read at a step's end can leave repeats unread."""
         return self._risen or self._unread >= (1 if self._length else 1.4) * self._worth_reading()
 
-    def due_at_step(self) -> bool:
+    def stepped(self) -> bool:
+        """Called at the end of each optimizer's step. Returns whether a read may be due."""
+        self._step_ends.append(time.perf_counter_ns())
         return self._unread >= (_EARLY if self._tries else 1) * self._worth_reading()
 
     def is_worth_reading_at_step(self) -> bool:
-        """After `due_at_step`. A round may span several steps, so its end is looked for a little early."""
-        if self._unread >= self._worth_reading():
+        """After `stepped`. A round may span several steps, so its end is looked for a little early."""
+        self._is_early = self._unread < self._worth_reading()
+        if not self._is_early:
             return True
         self._tries -= 1
-        may_pass_over = self.may_pass_over and not self._length and len(busy := self._polled_busy) == 1
-        return may_pass_over and busy[0].may_have_only_rounds()
+        if not self.may_pass_over or self._length or len(busy := self._polled_busy) != 1:
+            return False
+        return busy[0].may_have_only_rounds()
 
-    def read(self, *, always: bool = False) -> dict[str, Batch]:
+    def read(self, *, always: bool = False) -> dict[str, Batch] | None:
         self.poll()
         if not self._started or not (always or self._unread or self._switched):
             return {}
-        sizes = self._take_sizes()
-        if self._length > _LONGEST_TRACE and not self._switched:
-            return {card.device: card.skip(Gap(_TOO_LONG)) for card in self._cards if card.unread()}
-        return self._read(sizes)
+        busy = list(filter(Card.unread, self._cards))
+        sizes = self._unread_sizes(busy)
+        rounds = busy[0].rounds_in(sizes) if sizes and self.may_pass_over else []
+        if self.may_pass_over and self._is_early and not rounds:
+            return None
+        try:
+            if self._length > _LONGEST_TRACE and not self._switched:
+                return {card.device: card.skip(Gap(_TOO_LONG)) for card in busy}
+            return self._read(busy[0] if len(busy) == 1 else None, sizes, rounds)
+        finally:
+            self._sizes = []
+            self._step_ends.clear()
 
-    def _read(self, sizes: list[int] | None) -> dict[str, Batch]:
+    def _unread_sizes(self, busy: list[Card]) -> list[int] | None:
+        """None unless only one card is busy, and none of its events is missing."""
+        earlier, self._sizes = self._sizes, None
+        if (later := self._take_sizes()) is None or earlier is None:
+            return None
+        self._sizes = sizes = earlier + later
+        return sizes if len(busy) == 1 and busy[0].has_only(sizes) else None
+
+    def _read(self, busy: Card | None, sizes: list[int] | None, rounds: list[Round]) -> dict[str, Batch]:
+        """If only one card is `busy`, its events' `sizes` may be known, and may be nothing but `rounds`."""
         history, switched, self._switched = self._history, self._switched, False
         history.switch_on()
         alone = threading.get_ident() == self._thread and not calls.in_backward(self._torch)
         alone = alone and not may_share_a_card()
         clears = alone and history.ours and history.can_clear
-        busy = list(filter(Card.unread, self._cards))
-        if sizes is None or len(busy) != 1 or not busy[0].has_only(sizes):
-            sizes = None
-        may_pass_over = clears and self.may_pass_over and not switched
-        if rounds := busy[0].rounds_in(sizes) if sizes and may_pass_over else []:
+        if passes_over := bool(rounds) and clears and not switched:
             history.clear(completions=history.has_completions)
         if clears and self._regular < _PROOF:
             sizes = None  # only a replay notices a delayed free
@@ -129,11 +151,11 @@ class CudaSource:
         def take(card: Card) -> Batch:
             if switched:
                 return card.restart(snapshot)
-            if rounds:
-                return card.pass_over(snapshot, rounds if card in busy else [])
-            return card.read(
-                snapshot, sizes if card in busy else None, learn=may_pass_over and len(busy) == 1
-            )
+            if passes_over:
+                return card.pass_over(snapshot, rounds if card is busy else [])
+            if card is busy:
+                return card.read(snapshot, sizes, list(self._step_ends) if self.may_pass_over else [])
+            return card.read(snapshot, None, [])
 
         batches = {card.device: take(card) for card in self._cards}
         self._unread, self._length = 0, max(map(len, traces), default=0)
@@ -149,7 +171,7 @@ class CudaSource:
         return batches
 
     def finish(self) -> dict[str, Batch]:
-        batches = self.read(always=True)  # the counters could have been reset in a way that is not watched
+        batches = self.read(always=True) or {}  # the counters may have been reset in an unwatched way
         for card in self._cards:
             if card.device in batches and (gap := card.final_mismatch()):
                 batches[card.device] = dataclasses.replace(batches[card.device], gap=gap)

@@ -124,17 +124,17 @@ class Card:
         self._expected = sum(segment["allocated_size"] for segment in snapshot.segments[self._index])
         self._taken, self.cleared, self._state = snapshot.taken, False, self._replay.state()
 
-    def read(self, snapshot: Snapshot, sizes: list[int] | None, *, learn: bool) -> Batch:
-        """`sizes` are those of all unread events. `learn` has the rounds among these remembered."""
+    def read(self, snapshot: Snapshot, sizes: list[int] | None, step_ends: Sequence[int]) -> Batch:
+        """`sizes` are those of all unread events. With `step_ends`, their rounds are remembered."""
         level, state, bytes_before = self._expected, self._state, self._counters.bytes
         if (place := self._place(snapshot.traces[self._index])) is None:
             blocks, allocated = self.restart(snapshot).state, self._counters.bytes - bytes_before
             ceiling = level + allocated if allocated >= 0 and snapshot.alone else None
             return Batch(state=blocks, gap=Gap(_OVERFLOWED if self._history.ours else _USERS, ceiling))
-        learn = learn and self.cleared
+        learn = self.cleared and step_ends
         batch = self._pair(snapshot, place[0], sizes) or self._replayed(snapshot, *place)
         if learn and batch.gap is None:
-            self._rounds.learn(state, level, batch.addresses or (), batch.sizes)
+            self._rounds.learn(state, level, batch, step_ends)
         return batch
 
     def _pair(self, snapshot: Snapshot, start: int, sizes: list[int] | None) -> Batch | None:

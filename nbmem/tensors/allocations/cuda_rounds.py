@@ -5,20 +5,21 @@ Such a run is a round: usually one training step or two, or a validation with th
 
 from __future__ import annotations
 
+import bisect
 import collections
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from nbmem.tensors.allocations.levels import period_among
+from nbmem.tensors.allocations.events import Batch
 
 _MOST_STATES, _MOST_ROUNDS = 64, 8  # the second is for each state
-_LEAST_EVENTS = 256  # shorter rounds that differ are joined, or they would crowd out the rest
 
 
 class Round(NamedTuple):
     digest: int  # of its events' sizes
+    places: int  # a digest of their addresses
     blocks: int  # made, and as many freed
     bytes: int  # of those blocks
     lowest: int  # level
@@ -57,19 +58,16 @@ class Rounds:
             start += 2 * one.blocks
         return rounds
 
-    def learn(self, state: int, level: int, addresses: Sequence[int], sizes: Sequence[int]) -> None:
-        """The rounds in events that began in `state`, at `level`."""
+    def learn(self, state: int, level: int, batch: Batch, step_ends: Iterable[int]) -> None:
+        """The rounds in events that began in `state`, at `level`. `step_ends` are moments."""
         seen = self._seen.pop(state, collections.Counter())
-        for these, count in _rounds_in(addresses, sizes):
-            seen[_round(level, addresses[these], sizes[these])] += count
+        for these in _rounds_in(batch, step_ends):
+            seen[_round(level, (batch.addresses or ())[these], batch.sizes[these])] += 1
         # The latest are kept beside the usual one, or a new kind could never catch up with the old.
         usual = [one for one, _ in seen.most_common(1)]
         kept = dict.fromkeys([*usual, *list(seen)[1 - _MOST_ROUNDS :]])
         self._seen[state] = collections.Counter({one: seen[one] for one in kept})
-        # A block that is renewed only now and then, such as the best result so far, would lose its line.
-        passable = (
-            one for one in kept if collections.Counter(one.renewed) <= collections.Counter(usual[0].renewed)
-        )
+        passable = (one for one in kept if _keeps_lines(one, usual[0], kept))
         self._passable[state] = sorted(passable, key=lambda one: one.blocks)
         if len(self._seen) > _MOST_STATES:
             oldest = next(iter(self._seen))
@@ -80,24 +78,35 @@ def _round(level: int, addresses: Sequence[int], sizes: Sequence[int]) -> Round:
     levels = list(itertools.accumulate(sizes, initial=level))
     renewed = sorted(size for size in dict(zip(addresses, sizes, strict=True)).values() if size > 0)
     made = sum(map(abs, sizes)) // 2
-    return Round(_digest(sizes), len(sizes) // 2, made, min(levels), max(levels), tuple(renewed))
+    return Round(
+        _digest(sizes), _digest(addresses), len(sizes) // 2, made, min(levels), max(levels), tuple(renewed)
+    )
 
 
-def _digest(sizes: Sequence[int]) -> int:
-    return hash(tuple(sizes))
+def _keeps_lines(one: Round, usual: Round, others: Iterable[Round]) -> bool:
+    """Whether each address still has a block from the same line after the round.
+
+    Not if it renews what most rounds leave alone, such as the best result so far, or if blocks swap.
+    """
+    if any(other.digest == one.digest and other.places != one.places for other in others):
+        return False
+    return collections.Counter(one.renewed) <= collections.Counter(usual.renewed)
 
 
-def _rounds_in(addresses: Sequence[int], sizes: Sequence[int]) -> Iterator[tuple[slice, int]]:
-    """Cuts events where the blocks are again as they were before the first. Each comes with its count."""
+def _digest(values: Sequence[int]) -> int:
+    return hash(tuple(values))
+
+
+def _rounds_in(batch: Batch, step_ends: Iterable[int]) -> Iterator[slice]:
+    """Cuts events at the ends of steps where the blocks are again as they were before the first."""
+    sizes, start = batch.sizes, 0
     if sum(sizes):  # most likely each step keeps something, and the search is slow
         return
     # A block's hash is cancelled by its free's.
-    changes = itertools.accumulate(map(hash, zip(addresses, map(abs, sizes), strict=True)), operator.xor)
-    start, stops = 0, list(itertools.compress(itertools.count(1), map(operator.not_, changes)))
-    if (period := period_among(stops, addresses)) and sizes[period:] == sizes[:-period]:
-        yield slice(period), len(sizes) // period
-        return
-    for stop in stops:
-        if stop - start >= _LEAST_EVENTS:
-            yield slice(start, stop), 1
+    hashes = map(hash, zip(batch.addresses or (), map(abs, sizes), strict=True))
+    changes = list(itertools.accumulate(hashes, operator.xor))
+    for moment in step_ends:
+        stop = bisect.bisect(range(len(sizes)), moment, start, key=batch.time_of)
+        if stop > start and not changes[stop - 1]:
+            yield slice(start, stop)
             start = stop

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 Outline = dict[int, int]  # the level after some events, by their index. It is in order, and has the last
@@ -53,18 +53,9 @@ def _period(sizes: Sequence[int]) -> int:
     """A number of events after which the sizes and the level repeat, or else the number of all of them."""
     is_back = map(operator.not_, itertools.accumulate(sizes))
     returns = itertools.compress(range(1, len(sizes) // _LEAST_ROUNDS), is_back)
-    return period_among(returns, sizes) or len(sizes)
-
-
-def period_among(candidates: Iterable[int], values: Sequence[int]) -> int | None:
-    """The first number of events after which the values repeat, from the first to the last."""
-    for period in itertools.islice(candidates, _MOST_TRIES):
+    for period in itertools.islice(returns, _MOST_TRIES):
         # The first two comparisons are short, and spare most of the long ones.
-        ends_agree = values[-period:] == values[-2 * period : -period]
-        if (
-            ends_agree
-            and values[:period] == values[period : 2 * period]
-            and values[period:] == values[:-period]
-        ):
+        ends_agree = sizes[-period:] == sizes[-2 * period : -period]
+        if ends_agree and sizes[:period] == sizes[period : 2 * period] and sizes[period:] == sizes[:-period]:
             return period
-    return None
+    return len(sizes)

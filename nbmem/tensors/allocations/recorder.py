@@ -304,7 +304,7 @@ class Recorder:
     def _stepped(self) -> None:
         if not self._on_main:
             self._read_due()
-        elif (cuda := self._cuda) is not None and cuda.due_at_step():
+        elif (cuda := self._cuda) is not None and cuda.stepped():
             self._read_after_step(cuda)
 
     def _read_after_step(self, cuda: CudaSource) -> None:

@@ -133,19 +133,17 @@ def test_networks_that_are_built_alike_and_take_turns_keep_their_names(k, device
     assert (saved["module"], saved["bytes"]) == (f"{wider}[1]", 4160 * 1024 * 4)
 
 
-def test_a_network_is_not_named_where_nothing_tells_it_from_another(k, device):
-    k.run(
-        ALIKE.replace("(i == 50)", "0").replace(
-            "train(actor, sgd, x)", "train(actor, sgd, x.repeat(1 + (i == 50), 1))"
-        )
-    )
+@pytest.mark.parametrize("name", ["actor", "critic"])
+def test_a_network_is_not_named_where_nothing_tells_it_from_another(k, device, name):
+    larger = f"train({name}, sgd, x.repeat(1 + (i == 50), 1))"
+    k.run(ALIKE.replace("(i == 50)", "0").replace(f"train({name}, sgd, x)", larger))
 
     use, _ = tracked(k, device, "fit((1024, 1024))")
 
     (saved,) = (
         row for row in use["peak_tensors"] if row["role"] == "activations" and row["bytes"] == 32 * MIB
     )
-    assert saved["module"] in (None, "actor[1]")
+    assert saved["module"] in (None, f"{name}[1]")
 
 
 def test_a_validation_that_follows_the_training_has_its_layer(k, device):
