@@ -19,7 +19,7 @@ _MOST_STATES, _MOST_ROUNDS = 64, 8  # the second is for each state
 
 class Round(NamedTuple):
     digest: int  # of its events' sizes
-    places: int  # a digest of their addresses
+    address_digest: int
     blocks: int  # made, and as many freed
     bytes: int  # of those blocks
     lowest: int  # level
@@ -88,7 +88,7 @@ def _keeps_lines(one: Round, usual: Round, others: Iterable[Round]) -> bool:
 
     Not if it renews what most rounds leave alone, such as the best result so far, or if blocks swap.
     """
-    if any(other.digest == one.digest and other.places != one.places for other in others):
+    if any(other.digest == one.digest and other.address_digest != one.address_digest for other in others):
         return False
     return collections.Counter(one.renewed) <= collections.Counter(usual.renewed)
 
