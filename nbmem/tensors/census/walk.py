@@ -24,7 +24,9 @@ from nbmem.torch_private.tensors import Native, native
 # Objects that may be opened under one root before the rest is put off; each tensor found earns more.
 _ROOT_OBJECTS, _OBJECTS_EARNED = 300, 30
 _HUGE = 1_000_000
-_LARGE = 4_000  # items, with those of its items, that make a container worth a walk of its own
+# Items, with those of its items, that make a container worth a walk of its own. One with fewer is read
+# after every cell, which takes up to a millisecond.
+_LARGE = 500
 _LEADS = ("tensor", "module", "optimizer")
 _LAST = ("node", "storage")  # a tensor names their memory better
 _BULK_VIAS = frozenset({"module", "table"})  # rules ask about each tensor that is held in any other way
