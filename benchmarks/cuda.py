@@ -23,7 +23,7 @@ def _at_a_new_peak(running: Kernel, loop: str) -> float:
 
 
 def _below_an_earlier_peak(running: Kernel, loop: str) -> float:
-    """Then the allocator's counters cannot vouch for any step, and all are compared."""
+    """Then the allocator's own peak says nothing about any step."""
     running.run("torch.empty(2**30, device='cuda');")
     took = seconds(running, f"%%memtrack\n{loop}")
     running.run("torch.cuda.empty_cache()")
@@ -63,7 +63,7 @@ def epochs() -> Iterator[Figure]:
 
 
 def keeping() -> Iterator[Figure]:
-    """No step leaves the blocks as they were, so each is replayed."""
+    """No step leaves the blocks as they were, so the whole history is read."""
     return _in_a_file("keeping each loss", "engine.train(model, optimizer, engine.loader(800), [])")
 
 
