@@ -95,6 +95,7 @@ class Alive:
         return [*self._untouched, *self.by_address]
 
     def among(self, addresses: Iterable[int]) -> set[int]:
+        """Those of these addresses at which a block is alive."""
         return {address for address in addresses if address in self.by_address or address in self._untouched}
 
     def at(self, address: int) -> Allocation | None:

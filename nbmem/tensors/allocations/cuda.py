@@ -20,7 +20,7 @@ from nbmem.torch_private.history import CAPACITY, History
 _TOO_LONG = "your own memory history is on, and it is too long to read again"
 _LEAST_READ = 12_000  # entries
 _EARLY, _TRIES = 0.7, 6  # from what share of that, and how often, the counters are asked
-_PROOF = 6_000  # entries with no delayed free, after which completions are no longer recorded
+_LEAST_UNDELAYED = 6_000  # entries with no delayed free, after which completions are no longer recorded
 _LONGEST_TRACE = 300_000
 
 
@@ -112,7 +112,7 @@ class CudaSource:
         self.poll()
         if not self._started or not (always or self._unread or self._switched):
             return {}
-        busy = list(filter(Card.unread, self._cards))
+        busy = list(filter(Card.unread, self._cards))  # another thread may set `_polled_busy` to an older one
         sizes = self._unread_sizes(busy)
         rounds = busy[0].rounds_in(sizes) if sizes and self.may_pass_over else []
         if self.may_pass_over and self._is_early and not rounds:
@@ -131,7 +131,7 @@ class CudaSource:
         if (later := self._take_sizes()) is None or earlier is None:
             return None
         self._sizes = sizes = earlier + later
-        return sizes if len(busy) == 1 and busy[0].has_only(sizes) else None
+        return sizes if len(busy) == 1 and busy[0].has_no_events_beyond(sizes) else None
 
     def _read(self, busy: Card | None, sizes: list[int] | None, rounds: list[Round]) -> dict[str, Batch]:
         """If only one card is `busy`, its events' `sizes` may be known, and may be nothing but `rounds`."""
@@ -142,17 +142,17 @@ class CudaSource:
         clears = alone and history.ours and history.can_clear
         if passes_over := bool(rounds) and clears and not switched:
             history.clear(completions=history.has_completions)
-        if clears and self._regular < _PROOF:
+        if clears and self._regular < _LEAST_UNDELAYED:
             sizes = None  # only a replay notices a delayed free
         snapshot = Snapshot.take(history, self._torch.cuda.device_count(), alone)
         traces = snapshot.traces
         self._cards += [Card(index, history) for index in range(len(self._cards), len(traces))]
 
         def take(card: Card) -> Batch:
-            if switched:
+            if passes_over and card is busy:
+                return card.pass_over(snapshot, rounds)
+            if switched or passes_over:  # either way, the trace is not to be read
                 return card.restart(snapshot)
-            if passes_over:
-                return card.pass_over(snapshot, rounds if card is busy else [])
             if card is busy:
                 return card.read(snapshot, sizes, list(self._step_ends) if self.may_pass_over else [])
             return card.read(snapshot, None, [])
@@ -163,7 +163,7 @@ class CudaSource:
         if clears:
             # A third of all entries only say that a free has completed, which matters only across streams.
             self._regular += self._length
-            regular = self._regular >= _PROOF and not any(card.irregular for card in self._cards)
+            regular = self._regular >= _LEAST_UNDELAYED and not any(card.irregular for card in self._cards)
             history.clear(completions=not regular)
             self._length = 0
             for card in self._cards:

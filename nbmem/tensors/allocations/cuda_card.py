@@ -85,7 +85,7 @@ class Card:
         self.count_afresh()
         return Batch(gap=gap)
 
-    def has_only(self, sizes: Sequence[int]) -> bool:
+    def has_no_events_beyond(self, sizes: Sequence[int]) -> bool:
         """Given the sizes of some unread events: whether no other event is unread."""
         before, now = self._counters, self._history.counters(self._index)
         count = now.made - before.made + now.freed - before.freed
@@ -108,7 +108,7 @@ class Card:
         state, levels = self.restart(snapshot).state, _levels(rounds, self._expected)
         apart = max(0, time.perf_counter_ns() - began) // len(levels)
         passed = Batch(levels, lambda index: began + (index + 1) * apart, levels_only=True)
-        return Batch(state=state, passed=passed if rounds else None)
+        return Batch(state=state, passed=passed)
 
     def restart(self, snapshot: Snapshot) -> Batch:
         self._begin_at(snapshot)

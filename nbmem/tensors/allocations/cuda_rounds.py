@@ -61,7 +61,7 @@ class Rounds:
     def learn(self, state: int, level: int, batch: Batch, step_ends: Iterable[int]) -> None:
         """The rounds in events that began in `state`, at `level`. `step_ends` are moments."""
         seen = self._seen.pop(state, collections.Counter())
-        for these in _rounds_in(batch, step_ends):
+        for these in _cut_into_rounds(batch, step_ends):
             seen[_round(level, (batch.addresses or ())[these], batch.sizes[these])] += 1
         # The latest are kept beside the usual one, or a new kind could never catch up with the old.
         usual = [one for one, _ in seen.most_common(1)]
@@ -97,7 +97,7 @@ def _digest(values: Sequence[int]) -> int:
     return hash(tuple(values))
 
 
-def _rounds_in(batch: Batch, step_ends: Iterable[int]) -> Iterator[slice]:
+def _cut_into_rounds(batch: Batch, step_ends: Iterable[int]) -> Iterator[slice]:
     """Cuts events at the ends of steps where the blocks are again as they were before the first."""
     sizes, start = batch.sizes, 0
     if sum(sizes):  # most likely each step keeps something, and the search is slow

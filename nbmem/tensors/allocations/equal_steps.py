@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nbmem.tensors.allocations.levels import Outline
+from nbmem.tensors.allocations.levels import Outline, outline_at
 
 _MOST_REMEMBERED = 1_000  # kinds of step
 
@@ -44,7 +44,8 @@ class EqualSteps:
                 continue
             key = hash(these := tuple(sizes[start:stop]))
             if key not in self._outlines:
-                self._outlines[key] = _outline(these)
+                rises = list(itertools.accumulate(these))
+                self._outlines[key] = outline_at(range(len(rises)), rises, stretches=1)
             if level > self._followed.get(key, -1):
                 self._followed[key], highest[key] = level, number
             steps[number] = {start + index: level + rise for index, rise in self._outlines[key].items()}
@@ -59,9 +60,3 @@ class EqualSteps:
             else:
                 runs.append(Run(number, number + 1, outline))
         return runs
-
-
-def _outline(sizes: Sequence[int]) -> Outline:
-    levels = list(itertools.accumulate(sizes))
-    indices = levels.index(min(levels)), levels.index(max(levels)), len(levels) - 1
-    return {index: levels[index] for index in sorted(indices)}

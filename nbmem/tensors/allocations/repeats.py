@@ -73,14 +73,15 @@ class Repeats:
 
         return sorted(self._models.values(), key=likeness)[::-1]  # of equals, the latest
 
-    def _has_twin(self, model: _Model, step: Step) -> bool:
+    def _is_ambiguous(self, model: _Model, step: Step) -> bool:
         """Whether nothing in the step tells that network from another, as in an ensemble."""
         sizes = set(step.sizes)
 
-        def looks(one: _Model) -> tuple[object, ...]:
+        def features(one: _Model) -> tuple[object, ...]:
             return one.forward_order, one.step.backward_line, one.sizes & sizes
 
-        alike = (one for one in self._models.values() if looks(one) == looks(model))
+        own = features(model)
+        alike = (one for one in self._models.values() if features(one) == own)
         return len({one.first_layer.name for one in alike if one.first_layer}) > 1
 
     def covers(self, step: Step, events: int) -> bool:
@@ -106,7 +107,7 @@ class Repeats:
             return step.saved_by_layer(step.sizes)
         if (match := self._before_backward(step, _order(step))) is None:
             self._copy_to_saved(step)
-        elif self._has_twin(match.model, step):
+        elif self._is_ambiguous(match.model, step):
             return collections.Counter()
         return (match.model.step.saved_by_layer(step.sizes, match.shift) if match else None) or (
             step.saved_by_layer(step.sizes)
@@ -118,7 +119,7 @@ class Repeats:
         match = self._around(step, order, events) or self._before_backward(step, order)
         if match is None:
             self._copy_to_saved(step)
-        if match is None or match.model.step is step or self._has_twin(match.model, step):
+        if match is None or match.model.step is step or self._is_ambiguous(match.model, step):
             return
         model, shift = match.model.step, match.shift
         if step.guessed and not model.guessed:
@@ -143,7 +144,7 @@ class Repeats:
             return
         for model in self._likeliest_first(step):
             if len(originals := model.step.released_by_backward()) == len(blocks):
-                if not self._has_twin(model, step):
+                if not self._is_ambiguous(model, step):
                     for original, block in zip(originals, blocks, strict=True):
                         _copy(original, block)
                 return
