@@ -40,7 +40,7 @@ _FOR_LINES = 100_000  # the least to spend on code without markers, whose lines 
 _LEAST_LULL = 200_000_000  # nanoseconds
 _MOST_IDLE_RESTS = 4  # in a row
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_OUR_SLOW_FUNCTIONS = ("_read", "__bool__", "first_step", "_backward_ended", "stop")
+_OUR_SLOW_FUNCTIONS = ("_read", "__bool__", "first_step", "_backward_ended", "_glance", "stop")
 
 
 class _Kind(enum.Enum):

@@ -161,3 +161,20 @@ def test_two_threads_events_are_put_in_order():
         assert profiler._merged([sorted(times[:cut]), sorted(times[cut:])], float) == sorted(times)
         # The clock may be set back, and even then no event is lost.
         assert sorted(profiler._merged([times[:cut], times[cut:]], float)) == sorted(times)
+
+
+def test_a_look_for_growth_is_not_traced(kernel):
+    """Traced, it would take several times as long, and the next look would be put off by seconds."""
+    kernel.run("""
+from nbmem.tensors.allocations.recorder import Recorder
+from nbmem.tensors.running.watch import RunningWatch
+looks, RunningWatch._look = [], lambda *_, **__: looks.append(Recorder.active._tracer._awake)
+def step():
+    looks.clear()
+    looks.append(Recorder.active._tracer._awake)
+    RunningWatch._active._stepped()
+    return looks[:2]""")
+
+    kernel.run("%%memtrack\ntraced = step()")
+
+    assert kernel.value("traced") == [True, False]
